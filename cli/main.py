@@ -1,0 +1,21 @@
+"""The `gazeops` command. Each subcommand imports what it needs when it runs, so `--help` stays quick."""
+
+import sys
+
+import typer
+
+from gazeops.errors import InputError
+
+app = typer.Typer(
+    help="Fused attention and strip-pooling kernels, and gaze models on them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    try:
+        app()
+    except (InputError, OSError) as error:
+        sys.exit(f"error: {error}")

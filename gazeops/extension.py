@@ -1,0 +1,66 @@
+"""Loads the compiled libraries, and says why a kind of kernel cannot run here."""
+
+import ctypes
+import functools
+import importlib
+import importlib.util
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+Toolkit = Literal["cuda", "triton"]
+
+_FOLDER = Path(__file__).parent
+
+
+def _library(name: str) -> Path:
+    return _FOLDER / f"_C_{name}.abi3.so"
+
+
+if importlib.util.find_spec("gazeops._C") is None:
+    raise ImportError(
+        f"{_FOLDER} holds gazeops' source but not its compiled kernels. If gazeops is installed, this checkout "
+        "hides it: start Python in another folder. To work in the checkout, run `pip install -e .`"
+    )
+
+build = importlib.import_module("gazeops._C")
+# torch's own choice, so ATEN_CPU_CAPABILITY steers both.
+instruction_set = {"AVX512": "avx512", "AVX2": "avx2"}.get(
+    torch.backends.cpu.get_cpu_capability(), "baseline"
+)
+torch.ops.load_library(_library(instruction_set))
+
+
+def _cuda_problem() -> str | None:
+    if not _library("cuda").exists():
+        return "gazeops was built without nvcc; install the CUDA toolkit, then reinstall gazeops"
+    try:
+        torch.ops.load_library(_library("cuda"))
+    except OSError as error:
+        return f"the CUDA kernels do not load: {error.__cause__ or error}"
+    probe = ctypes.CDLL(_library("cuda")).gazeops_cuda_problem
+    probe.restype = ctypes.c_char_p
+    problem = probe()
+    return problem and f"the CUDA kernels do not run on this GPU and driver: {problem.decode()}"
+
+
+def _triton_problem() -> str | None:
+    if torch.cuda.get_device_capability() < (8, 0):
+        return "the Triton kernels need a GPU of compute capability 8.0 or newer"
+    try:
+        # The first use of the driver compiles Triton's C helpers, which is what fails without a compiler.
+        importlib.import_module("triton.runtime").driver.active.get_current_target()
+    except Exception as error:
+        return f"Triton does not start (it needs a C compiler and Python's headers): {error}"
+    return None
+
+
+@functools.cache
+def gpu_problem(toolkit: Toolkit) -> str | None:
+    """Why the GPU kernels written with this toolkit cannot run, or None once they are ready."""
+    if torch.version.cuda is None:
+        return "this torch was built without CUDA"
+    if not torch.cuda.is_available():
+        return "torch finds no GPU"
+    return _cuda_problem() if toolkit == "cuda" else _triton_problem()

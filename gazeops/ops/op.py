@@ -1,0 +1,192 @@
+"""What every op shares: registration with torch, autograd, and the choice between kernel and reference."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from gazeops import extension
+from gazeops.backend import current_backend
+
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+Gradients = Sequence[Tensor | None]
+
+_library = torch.library.Library("gazeops", "DEF")
+_warned: set[str] = set()
+
+
+def _gpu_problem(toolkit: extension.Toolkit, warn: bool) -> str | None:
+    problem = extension.gpu_problem(toolkit)
+    if problem and warn and problem not in _warned:
+        _warned.add(problem)
+        warnings.warn(f"gazeops falls back to plain PyTorch: {problem}. See `gazeops doctor`.", stacklevel=2)
+    return problem
+
+
+# torch.compiler.assume_constant_result sets the same mark, but imports the whole compiler to do it.
+_gpu_problem._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def define(
+    schema: str, allocate: Callable[..., Any], launch: Callable[..., None], toolkit: extension.Toolkit
+) -> Any:
+    """Register `torch.ops.gazeops.<name>`, without autograd, and return it.
+
+    `allocate(*inputs)` returns the empty outputs and `launch(*inputs, *outputs)` fills them. Tracing runs
+    `allocate` alone, so fake and real outputs cannot differ in their strides.
+    """
+
+    def run(*inputs: Any) -> Any:
+        outputs = allocate(*inputs)
+        # This also loads the CUDA library for a compiled graph that comes from torch's cache.
+        if inputs[0].is_cuda and (problem := extension.gpu_problem(toolkit)):
+            raise RuntimeError(f"{name} has no kernel to run: {problem}")
+        launch(*inputs, *_as_tuple(outputs))
+        return outputs
+
+    name = _library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+    _library.impl(name, run, "CPU")
+    _library.impl(name, run, "CUDA")
+    torch.library.register_fake(f"gazeops::{name}", allocate, lib=_library)
+    return getattr(torch.ops.gazeops, name).default
+
+
+def _as_tuple(outputs: Any) -> tuple[Any, ...]:
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+class Op:
+    """A differentiable op with a reference and kernels. Subclass it, make one instance and call that.
+
+    Subclasses give `check`, `reference`, `allocate` and `launch` (see `define`), which take the inputs in the
+    schema's order, and `backward(needs, *result_grads, *inputs, *kept_outputs)`, which returns a gradient or
+    None for each input.
+    """
+
+    schema: ClassVar[str]  # no default values: the public function holds those
+    toolkit: ClassVar[extension.Toolkit]  # what the GPU kernel is written with
+    results: ClassVar[int] = 1  # outputs that callers see; the later ones serve backward
+    kept_outputs: ClassVar[tuple[int, ...]] = ()
+    # Inputs that are not kept alive for backward, which gets None for them. Second derivatives come from
+    # the reference only if it has all its inputs; an op that drops one must have a differentiable backward.
+    dropped_inputs: ClassVar[tuple[int, ...]] = ()
+
+    check: Callable[..., None]
+    reference: Callable[..., Any]
+    allocate: Callable[..., Any]
+    launch: Callable[..., None]
+    backward: Callable[..., Gradients]
+
+    def __init__(self) -> None:
+        self.name = self.schema.partition("(")[0]
+        self.torch_op = define(self.schema, self.checked_allocate, self.launch, self.toolkit)
+        _library.impl(self.name, _autograd_kernel(self), "Autograd")
+
+    def unsupported(self, *inputs: Any) -> str | None:
+        """Why the kernel cannot take these inputs, beyond their device and dtype."""
+        return None
+
+    def slower(self, *inputs: Any) -> str | None:
+        """Why plain PyTorch is the faster way for these inputs."""
+        return None
+
+    def why_reference(self, *inputs: Any) -> str | None:
+        """Why this call runs the reference, or None if it runs the kernel."""
+        backend, x = current_backend(), inputs[0]
+        if backend == "reference":
+            return "the backend is 'reference'"
+        if x.dtype not in KERNEL_DTYPES:
+            reason: str | None = f"the kernels take float32, float16 and bfloat16, not {x.dtype}"
+        elif not (x.is_cpu or x.is_cuda or x.is_meta):
+            reason = f"there is no kernel for {x.device.type} tensors"
+        elif torch.compiler._is_exporting_flag or torch.jit.is_tracing():
+            reason = "an exported graph holds only PyTorch's own ops"
+        elif torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+            reason = "the kernels do not support torch.func transforms or forward-mode derivatives"
+        else:
+            reason = _gpu_problem(self.toolkit, backend == "auto") if x.is_cuda else None
+            reason = reason or self.unsupported(*inputs)
+        if backend == "auto":
+            return reason or self.slower(*inputs)
+        if reason:
+            raise RuntimeError(f"{self.name} cannot use the native backend: {reason}")
+        return None
+
+    def __call__(self, *inputs: Any) -> Any:
+        self.check(*inputs)
+        if self.why_reference(*inputs):
+            return self.run_reference(*inputs)
+        outputs = self.torch_op(*inputs)
+        if isinstance(outputs, Tensor):
+            return outputs
+        return outputs[0] if self.results == 1 else outputs[: self.results]
+
+    def run_reference(self, *inputs: Any) -> Any:
+        # The public function has cast the inputs already; the reference picks its own precision from there.
+        device = inputs[0].device.type
+        casting = device != "meta" and torch.is_autocast_enabled(device)
+        with torch.autocast(device, enabled=False) if casting else contextlib.nullcontext():
+            return self.reference(*inputs)
+
+    def differentiable_reference(self, *inputs: Any) -> Any:
+        """The forward that backward differentiates under `create_graph=True`."""
+        return self.run_reference(*inputs)
+
+    def checked_allocate(self, *inputs: Any) -> Any:
+        self.check(*inputs)
+        if reason := self.unsupported(*inputs):
+            raise ValueError(f"{self.name}: {reason}")
+        return self.allocate(*inputs)
+
+
+def _reference_gradients(op: Op, needs: Sequence[bool], grads: Gradients, inputs: Sequence[Any]) -> Gradients:
+    # Fresh views keep the gradients apart when one tensor is passed as several inputs.
+    inputs = [x.view_as(x) if need else x for x, need in zip(inputs, needs, strict=True)]
+    wanted = [x for x, need in zip(inputs, needs, strict=True) if need]
+    outputs = _as_tuple(op.differentiable_reference(*inputs))
+    found = iter(torch.autograd.grad(outputs, wanted, grads, create_graph=True, allow_unused=True))  # type: ignore[arg-type]
+    return [next(found) if need else None for need in needs]
+
+
+def _autograd_kernel(op: Op) -> Callable[..., Any]:
+    """Like torch.library.register_autograd, at a fraction of its cost per call."""
+
+    def below_autograd(*inputs: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.torch_op(*inputs)
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        result = below_autograd(*inputs)
+        outputs = _as_tuple(result)
+        ctx.mark_non_differentiable(*outputs[op.results :])
+        # With one result, backward is not called without its gradient; zeros for the others would be wasted.
+        ctx.set_materialize_grads(op.results > 1)
+        values = [None if i in op.dropped_inputs else x for i, x in enumerate(inputs)]
+        values += [outputs[i] for i in op.kept_outputs]
+        ctx.constants = [None if isinstance(x, Tensor) else x for x in values]
+        ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in values])
+        return result
+
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        needs, grads = ctx.needs_input_grad, grads[: op.results]
+        if grads[0] is None:
+            return (None,) * len(needs)
+        values = [c if t is None else t for t, c in zip(ctx.saved_tensors, ctx.constants, strict=True)]
+        if torch.is_grad_enabled() and not op.dropped_inputs:  # create_graph=True
+            return tuple(_reference_gradients(op, needs, grads, values[: len(needs)]))
+        return tuple(op.backward(needs, *grads, *values))
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(type(op).__name__, (torch.autograd.Function,), methods)
+
+    def kernel(*inputs: Any) -> Any:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
+            return function.apply(*inputs)
+        return below_autograd(*inputs)
+
+    return kernel

@@ -1,0 +1,58 @@
+"""Argument checks, memory formats and autocast, shared by the ops."""
+
+import torch
+from torch import Tensor
+
+
+def check_leading(name: str, tensor: Tensor, axes: str) -> None:
+    """Check the tensor that the others are compared with. `axes` reads like "B, C, H, W"."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.dim() != axes.count(",") + 1:
+        raise ValueError(f"{name} must have shape [{axes}], got {list(tensor.shape)}")
+    if not tensor.is_floating_point():
+        raise TypeError(f"{name} must be floating point, got {tensor.dtype}")
+
+
+def check_matches(
+    name: str, tensor: Tensor, shape: tuple[int, ...], like_name: str, like: Tensor, dtype: bool = True
+) -> None:
+    """Check for this shape, and for the device and (unless `dtype` is false) the dtype of `like`."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.shape != shape:
+        raise ValueError(
+            f"{name} must have shape {list(shape)} to go with {like_name} {list(like.shape)}, "
+            f"got {list(tensor.shape)}"
+        )
+    if dtype and tensor.dtype != like.dtype:
+        raise TypeError(f"{name} is {tensor.dtype} but {like_name} is {like.dtype}")
+    if tensor.device != like.device:
+        raise ValueError(f"{name} is on {tensor.device} but {like_name} is on {like.device}")
+
+
+def format_of(x: Tensor) -> torch.memory_format:
+    """The format of a [B, C, H, W] map, also when it is a slice of a larger one."""
+    return torch.channels_last if x.shape[1] > 1 and x.stride(1) == 1 else torch.contiguous_format
+
+
+def empty_map(like: Tensor, channels: int | None = None) -> Tensor:
+    """A dense map with the size, dtype, device and format of `like`, and optionally other channels."""
+    b, c, h, w = like.shape
+    shape = (b, c if channels is None else channels, h, w)
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=format_of(like))
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The dtype that autocast would give a matrix product of this tensor, or None if it leaves it alone."""
+    if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.dtype == torch.float64:
+        return None
+    device = tensor.device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return None
+    return torch.get_autocast_dtype(device)
+
+
+def autocast(*tensors: Tensor) -> list[Tensor]:
+    """Cast as autocast does before a matrix product."""
+    return [t if (dtype := autocast_dtype(t)) is None else t.to(dtype) for t in tensors]
