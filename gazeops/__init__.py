@@ -4,6 +4,7 @@ from gazeops import nn
 from gazeops.backend import use_backend
 from gazeops.ops.attention import attention, packed_attention
 from gazeops.ops.criss_cross import criss_cross_affinity, criss_cross_aggregate, criss_cross_attention
+from gazeops.ops.strips import strip_gate, strip_pool
 
 __all__ = [
     "attention",
@@ -12,5 +13,7 @@ __all__ = [
     "criss_cross_attention",
     "nn",
     "packed_attention",
+    "strip_gate",
+    "strip_pool",
     "use_backend",
 ]

@@ -2,8 +2,10 @@
 
 from gazeops.nn.attention import SelfAttention
 from gazeops.nn.criss_cross import CrissCrossAttention
+from gazeops.nn.strips import StripPoolGate
 
 __all__ = [
     "CrissCrossAttention",
     "SelfAttention",
+    "StripPoolGate",
 ]
