@@ -1,0 +1,61 @@
+"""The error rule, and the grid of ops and targets that tests run over."""
+
+import pytest
+import torch
+
+import gazeops
+from gazeops.accuracy import check_accuracy, outputs_and_gradients
+from tests.ops.specs import all_specs
+from tests.ops.targets import all_targets
+
+SPECS = all_specs()
+TARGETS = all_targets()
+
+
+def for_each(names=None, emulated=True, dtypes=False, sizes=False):
+    """Parametrise a test by `spec` and `target`, and if asked by `dtype` and `size`."""
+    rows = []
+    for spec in SPECS:
+        for target in TARGETS:
+            if (names and spec.name not in names) or spec.op.toolkit not in target.toolkits:
+                continue
+            if target.emulated and not emulated:
+                continue
+            for dtype in target.dtypes if dtypes else [None]:
+                for size in spec.sizes if sizes else [None]:
+                    words = [
+                        spec.name,
+                        target.name,
+                        dtype and str(dtype)[6:],
+                        size and "x".join(map(str, size)),
+                    ]
+                    values = [value for value in (spec, target, dtype, size) if value is not None]
+                    rows.append(pytest.param(*values, id="-".join(filter(None, words))))
+    arguments = ["spec", "target"] + ["dtype"] * dtypes + ["size"] * sizes
+    return pytest.mark.parametrize(arguments, rows, indirect=["target"])
+
+
+def reference(function):
+    def run(*inputs):
+        with gazeops.use_backend("reference"):
+            return function(*inputs)
+
+    return run
+
+
+def assert_accurate(function, inputs, relayout_gradient=None):
+    """Outputs and gradients obey the error rule, with `function` under the reference backend as the peer."""
+    check_accuracy(function, reference(function), inputs, relayout_gradient)
+
+
+def results(function, inputs):
+    outputs, gradients = outputs_and_gradients(function, inputs)
+    return [*outputs, *gradients]
+
+
+def as_tuple(outputs):
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def channels_last(x):
+    return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x

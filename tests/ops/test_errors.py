@@ -1,0 +1,58 @@
+"""Wrong arguments get an error that names them, at every level that torch.ops exposes."""
+
+import re
+
+import pytest
+import torch
+
+import gazeops
+from gazeops.ops import kernels
+from tests.ops.harness import SPECS, results
+
+FAULTS = {
+    "rank": lambda x: x[None],
+    "integers": lambda x: x.long(),
+    "shape": lambda x: torch.cat([x, x]),
+    "dtype": lambda x: x.double(),
+    "device": lambda x: x.to("meta"),
+}
+each_spec = pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec.name)
+
+
+@each_spec
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_error_names_the_argument(spec, fault):
+    if len(spec.arguments) == 1 and fault not in ("rank", "integers"):
+        fault = "rank"  # a lone tensor has nothing to disagree with
+    for index, name in enumerate(spec.arguments):
+        inputs = spec.inputs()
+        inputs[index] = FAULTS[fault](inputs[index])
+        for call in (spec.function, lambda *xs: spec.op.torch_op(*xs, *spec.constants)):
+            with pytest.raises((TypeError, ValueError), match=rf"\b{name}\b"):
+                call(*inputs)
+
+
+@each_spec
+def test_raw_kernels_check_every_tensor(spec, monkeypatch):
+    calls = []
+
+    class Recorder:
+        def __getattr__(self, name):
+            kernel = getattr(torch.ops.gazeops_kernels, name).default
+            return lambda *arguments: (calls.append((kernel, arguments)), kernel(*arguments))[1]
+
+    monkeypatch.setattr(kernels, "compiled", Recorder)
+    results(spec.function, spec.inputs())
+    assert calls
+    for kernel, arguments in calls:
+        names = "|".join(re.escape(a.name) for a in kernel._schema.arguments)
+        for index, x in enumerate(arguments):
+            if isinstance(x, torch.Tensor):
+                for broken in (x[None], x.double(), torch.cat([x, x])):
+                    with torch.no_grad(), pytest.raises(RuntimeError, match=rf"\b({names})\b.* must"):
+                        kernel(*arguments[:index], broken, *arguments[index + 1 :])
+
+
+def test_unknown_backend():
+    with pytest.raises(ValueError, match="auto, native, reference"), gazeops.use_backend("fast"):
+        pass
