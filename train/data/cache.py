@@ -1,0 +1,173 @@
+"""Crops decoded once into memory-mapped files.
+
+A cache is a folder named `<slot>-<state>`. The slot says which data set and crops it is for; the state is a
+digest of all that decides their pixels, so a row never changes once it is written. `done` has one byte for
+each row, set only after the row is on disk: an interrupted build goes on where it stopped, and an evaluation
+decodes only its own split.
+"""
+
+import errno
+import hashlib
+import math
+import mmap
+import os
+import re
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+from rich.console import Console
+from rich.progress import Progress
+
+from gazeops.errors import InputError
+from gazeops.train.data.cutting import EYE_SIZE
+from gazeops.train.data.dataset import Dataset, Source
+
+VERSION = 1  # raise it when a reader or the cutting gives other pixels
+KEEP_SECONDS = 30 * 24 * 3600
+ROWS_PER_COMMIT = 1024
+FOLDER_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gazeops")
+    return Path(os.environ.get("GAZEOPS_CACHE") or default).expanduser() / "crops"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class RowFile:
+    """A read-only mapped array that keeps none of its pages in this process, however many rows are read."""
+
+    def __init__(self, path: Path, shape: tuple[int, ...]) -> None:
+        with path.open("rb") as file:
+            self.map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.map.madvise(mmap.MADV_RANDOM)
+        self.rows = np.frombuffer(self.map, np.uint8).reshape(-1, *shape)
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        stride = self.rows.strides[0]
+        # On a cold disk this asks for all the rows at once, in place of one page at a time.
+        for start in (rows * stride).tolist():
+            self.map.madvise(
+                mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, stride + start % mmap.PAGESIZE
+            )
+        np.take(self.rows, rows, axis=0, out=out, mode="clip")
+        self.map.madvise(mmap.MADV_DONTNEED)
+
+
+def open_cache(data: Dataset, size: int, eyes: bool, rows: np.ndarray) -> list[RowFile]:
+    """The faces, then the eyes if asked for, with at least `rows` decoded."""
+    shapes: dict[str, tuple[int, ...]] = {"faces": (size, size, 3)}
+    if eyes:
+        shapes["eyes"] = (2, EYE_SIZE, EYE_SIZE)
+    origin = str(data.path.resolve()) if data.path else ""
+    slot = hashlib.sha256(repr((origin or len(data), size, eyes)).encode()).hexdigest()[:16]
+    folder = cache_root() / f"{slot}-{state_of(data.source)}"
+    try:
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds people's faces
+        with lock_of(folder):
+            remove_stale(keep=folder)
+            folder.mkdir(exist_ok=True)
+            (folder / "origin").write_bytes(os.fsencode(origin))
+            os.utime(folder)
+            fill(data, folder, shapes, rows)
+            return [RowFile(folder / name, shape) for name, shape in shapes.items()]
+    except OSError as error:
+        raise InputError(
+            f"cannot write the crop cache in {folder.parent}: {error.strerror}. "
+            "Set GAZEOPS_CACHE to a folder with room."
+        ) from None
+
+
+def lock_of(folder: Path) -> FileLock:
+    # Lock files can never be removed safely, so there is a fixed set of 256.
+    return FileLock(folder.parent / "locks" / folder.name[:2], is_singleton=True)
+
+
+def state_of(source: Source) -> str:
+    digest = hashlib.sha256(f"{VERSION} {type(source).__name__}".encode())
+    for value in vars(source).values():
+        digest.update(value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode())
+    for file in source.files():
+        # A missing file is reported, with its line, if its row is wanted.
+        with suppress(OSError):
+            stat = os.stat(file)
+            # ctime also moves when a copy keeps the old file's size and mtime.
+            digest.update(b"%d %d %d" % (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+        digest.update(b";")
+    return digest.hexdigest()[:16]
+
+
+def remove_stale(keep: Path) -> None:
+    """Removes caches that `keep` replaces, whose data is gone, or that nothing has opened for a month.
+
+    A run that still reads one is not disturbed: its mapping outlives the file's name.
+    """
+    for folder in keep.parent.iterdir():
+        if folder == keep or not FOLDER_NAME.fullmatch(folder.name):
+            continue
+        with suppress(Timeout, FileNotFoundError), lock_of(folder).acquire(blocking=False):
+            origin = folder / "origin"
+            if (
+                folder.name[:16] == keep.name[:16]
+                or time.time() - folder.stat().st_mtime > KEEP_SECONDS
+                or not origin.exists()
+                or not os.path.exists(origin.read_bytes() or "/")
+            ):
+                (folder / "done").unlink(missing_ok=True)  # first, in case the removal is cut short
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def fill(data: Dataset, folder: Path, shapes: dict[str, tuple[int, ...]], rows: np.ndarray) -> None:
+    """Decodes those of `rows` that the cache lacks."""
+    strides = {name: math.prod(shape) for name, shape in shapes.items()} | {"done": 1}
+    with ExitStack() as stack:
+        # Written with pwrite, not through a mapping: a full disk is then an error and not a SIGBUS.
+        files = {}
+        for name in strides:
+            files[name] = os.open(folder / name, os.O_RDWR | os.O_CREAT, 0o666)
+            stack.callback(os.close, files[name])
+        if any(os.fstat(files[name]).st_size != stride * len(data) for name, stride in strides.items()):
+            os.ftruncate(files["done"], 0)
+            for name, stride in strides.items():
+                os.ftruncate(files[name], stride * len(data))
+        done = np.fromfile(folder / "done", np.bool_)
+        missing = np.unique(rows[~done[rows]])
+        if not len(missing):
+            return
+        needed, free = len(missing) * sum(strides.values()), shutil.disk_usage(folder).free
+        if needed > free:
+            raise OSError(errno.ENOSPC, f"it needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
+
+        def write(name: str, array: np.ndarray, row: int) -> None:
+            if os.pwrite(files[name], array.tobytes(), row * strides[name]) != array.nbytes:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+        def decode(row: int) -> None:
+            face, eyes = data.cut(row, shapes["faces"][0], "eyes" in shapes)
+            write("faces", face, row)
+            if eyes is not None:
+                write("eyes", eyes, row)
+
+        console = Console(stderr=True)
+        progress = stack.enter_context(
+            Progress(console=console, transient=True, disable=not console.is_terminal)
+        )
+        task = progress.add_task(f"Decoding {len(missing):,} images", total=len(missing))
+        pool = ThreadPoolExecutor(cores())  # OpenCV releases the GIL
+        stack.callback(pool.shutdown, cancel_futures=True)
+        for start in range(0, len(missing), ROWS_PER_COMMIT):
+            chunk = missing[start : start + ROWS_PER_COMMIT].tolist()
+            for _ in pool.map(decode, chunk):
+                progress.advance(task)
+            for name in shapes:
+                os.fsync(files[name])
+            done[chunk] = True
+            write("done", done[chunk[0] : chunk[-1] + 1], chunk[0])

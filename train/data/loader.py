@@ -1,0 +1,100 @@
+"""Batches of uint8 crops from the cache. The caller chooses the rows: order, sharding and resume."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gazeops.errors import InputError
+from gazeops.train.data.cache import RowFile, open_cache
+from gazeops.train.data.dataset import Dataset
+
+Rows = np.ndarray | Tensor | Sequence[int]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Batch(NamedTuple):
+    rows: Tensor  # [B] int64
+    face: Tensor  # [B, 3, S, S] uint8 RGB, channels last
+    left_eye: Tensor | None  # [B, 1, 56, 56] uint8
+    right_eye: Tensor | None
+    angles: Tensor  # [B, 2] float32: yaw and pitch in radians
+
+    def to(self, device: torch.device | str) -> "Batch":
+        # Only a copy to a CUDA device is safe to leave running: torch keeps its pinned source alive.
+        non_blocking = torch.device(device).type == "cuda"
+        return Batch._make(x if x is None else x.to(device, non_blocking=non_blocking) for x in self)
+
+
+class Crops:
+    """The cached crops of some rows of a data set. Made by `load_crops`."""
+
+    def __init__(self, data: Dataset, files: list[RowFile], rows: np.ndarray) -> None:
+        self.data = data
+        self.files = files
+        self.loaded = np.zeros(len(data), np.bool_)
+        self.loaded[rows] = True
+
+    def read(self, rows: Rows, pin: bool = False) -> Batch:
+        index = np.asarray(rows).astype(np.int64)
+        if (index < 0).any() or not self.loaded[index].all():
+            raise IndexError("some of these rows were not among those given to load_crops")
+
+        def gather(file: RowFile) -> Tensor:
+            out = torch.empty(len(index), *file.rows.shape[1:], dtype=torch.uint8, pin_memory=pin)
+            file.read(index, out.numpy())
+            return out
+
+        def small(x: Tensor) -> Tensor:
+            return x.contiguous().pin_memory() if pin else x.contiguous()
+
+        face, *eyes = map(gather, self.files)
+        left, right = map(small, eyes[0].split(1, dim=1)) if eyes else (None, None)
+        angles = small(torch.from_numpy(self.data.angles[index]))
+        return Batch(small(torch.from_numpy(index)), face.permute(0, 3, 1, 2), left, right, angles)
+
+    def batches(self, order: Iterable[Rows], pin: bool = False) -> Iterator[Batch]:
+        """One batch for each array of rows, read ahead on another thread."""
+        device = torch.cuda.current_device() if pin else -1
+
+        def read(rows: Rows) -> Batch:
+            # A new thread starts on GPU 0, where pinning would open a context for every rank.
+            with torch.cuda.device(device):
+                return self.read(rows, pin)
+
+        return map_ahead(read, order, ahead=3)
+
+
+def load_crops(data: Dataset, size: int, eyes: bool = False, rows: Rows | None = None) -> Crops:
+    """Opens the crops of `rows` (default: all), after decoding any that are not cached yet."""
+    if eyes and not data.has_eyes:
+        advice = (
+            "Add the eye centres, in pixels, as columns left_eye_x, left_eye_y, right_eye_x and right_eye_y"
+            if data.family == "table"
+            else "Use a release of the data set that has eye crops or landmarks"
+        )
+        raise InputError(f"this model needs the eyes, and {data.path} does not locate them. {advice}.")
+    wanted = np.arange(len(data)) if rows is None else np.asarray(rows).astype(np.int64)
+    return Crops(data, open_cache(data, size, eyes, wanted), wanted)
+
+
+def map_ahead(
+    function: Callable[[Item], Result], items: Iterable[Item], ahead: int, threads: int = 1
+) -> Iterator[Result]:
+    """`map` on other threads, in order and never more than `ahead` results in front of the consumer."""
+    pool = ThreadPoolExecutor(threads)
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

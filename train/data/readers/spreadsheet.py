@@ -1,0 +1,63 @@
+"""Reads a CSV file as people save it: any common separator, a title above the header, blank rows."""
+
+import csv
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from gazeops.errors import InputError
+from gazeops.train.data.dataset import place
+from gazeops.train.data.readers.text import lines_of
+
+SEPARATORS = ",;\t|"
+TITLE_LINES = 100
+
+
+def column_name(cell: str) -> str:
+    """`Yaw (deg)` and `yawDeg` are both `yaw_deg`."""
+    return "_".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", cell).casefold()))
+
+
+def find_header(file: Path, known: set[str]) -> tuple[int, str, list[str]]:
+    """The line, separator and column names of the header: the first line with the most known names."""
+    candidates = [
+        (
+            number,
+            separator,
+            [column_name(cell) for cell in next(csv.reader([line[:10_000]], delimiter=separator))],
+        )
+        for number, line in enumerate(islice(lines_of(file), TITLE_LINES), 1)
+        for separator in SEPARATORS
+    ]
+    best = max(candidates, key=lambda found: len(known.intersection(found[2])), default=None)
+    if best is None or known.isdisjoint(best[2]):
+        raise InputError(
+            f"{file} has no header such as image,yaw_deg,pitch_deg in its first {TITLE_LINES} lines"
+        )
+    for name in known:
+        if best[2].count(name) > 1:
+            raise InputError(f"{place(file, best[0])}: there are two columns called {name}")
+    return best
+
+
+def records(
+    file: Path, header_line: int, separator: str, names: list[str]
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """The line number and the cells, by column, of each row under the header."""
+    reader = csv.reader(islice(lines_of(file), header_line, None), delimiter=separator, skipinitialspace=True)
+    try:
+        for row in reader:
+            line = header_line + reader.line_num
+            cells = [cell.strip() for cell in row]
+            repeats_header = "image" in map(str.casefold, cells) and list(map(column_name, cells)) == names
+            if not any(cells) or repeats_header:
+                continue
+            if any(cells[len(names) :]):
+                raise InputError(
+                    f"{place(file, line)}: {len(cells)} cells under {len(names)} columns. "
+                    f"A value with {separator!r} in it needs quotes."
+                )
+            yield line, dict(zip(names, cells + [""] * len(names), strict=False))
+    except csv.Error as error:
+        raise InputError(f"{place(file, header_line + reader.line_num)}: {error}") from None
