@@ -1,0 +1,7 @@
+"""Gaze networks on the fused ops, with their losses, preprocessing and files."""
+
+from gazeops.models.base import Framing, GazeModel, GazeOutput
+from gazeops.models.checkpoint import load_model, save_model
+from gazeops.models.create import create_model
+
+__all__ = ["Framing", "GazeModel", "GazeOutput", "create_model", "load_model", "save_model"]

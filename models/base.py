@@ -1,0 +1,59 @@
+"""What every gaze network offers."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gazeops.models.options import ModelOptions
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How the training crops were cut, so that prediction can cut its own alike."""
+
+    crop_size: int
+    camera_normalised: bool = False
+    eye_aspect: float = 1.0
+
+
+class GazeOutput(NamedTuple):
+    angles: Tensor  # [B, 2] yaw and pitch in radians, float32
+    heads: Tensor  # for the loss: [B, 2, bins] logits, or [B, heads, 2] angles for CTA-Net
+
+
+class GazeModel(nn.Module, ABC):
+    """Call as `model(face[, left_eye, right_eye])`; see `gazeops.models.preprocess` for the inputs."""
+
+    needs_eyes: ClassVar[bool] = False
+
+    def __init__(self, name: str, options: ModelOptions) -> None:
+        super().__init__()
+        self.name = name
+        self.options = options
+        self.framing = Framing(crop_size=options.image_size)
+        self.origin: dict[str, Any] = {}  # training notes here which rows and epoch the weights come from
+
+    @abstractmethod
+    def loss(self, output: GazeOutput, angles: Tensor) -> Tensor:
+        """The training loss against [B, 2] labels in radians."""
+
+    @abstractmethod
+    def feature_maps(self, face: Tensor) -> dict[str, Tensor]:
+        """The [B, C, H, W] maps that the network makes of a face, by name."""
+
+    def trunks(self) -> list[nn.Module]:
+        """The parts that can start from ImageNet weights."""
+        return [module for name, module in self.named_children() if name in ("trunk", "vit")]
+
+
+class Head(nn.Linear):
+    """A linear layer that works in float32 even under autocast: bfloat16 steps by half a degree at 90°."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        dtype = torch.promote_types(self.weight.dtype, torch.float32)
+        with torch.autocast(x.device.type, enabled=False):
+            return F.linear(x.to(dtype), self.weight.to(dtype), self.bias.to(dtype))

@@ -1,0 +1,97 @@
+"""CTA-Net: a transformer on the face beside a ResNet on the eyes."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gazeops.models.base import GazeModel, GazeOutput, Head
+from gazeops.models.fusion import AGGREGATIONS, EYE_FUSIONS
+from gazeops.models.losses import supervised_l1
+from gazeops.models.options import CTAOptions
+from gazeops.models.preprocess import EyeInput, FaceInput
+from gazeops.models.resnet import ResNet
+from gazeops.models.vit import PATCH, Encoder, ViT, timm_deit
+
+
+class CTANet(GazeModel):
+    needs_eyes = True
+    head_weights: Tensor
+
+    def __init__(self, name: str, options: CTAOptions, pretrained: bool) -> None:
+        super().__init__(name, options)
+        width, grid = options.vit_width, round(options.image_size / PATCH)
+        self.map_size = _map_size(options)
+        self.vit = ViT(timm_deit(options, pretrained, grid, grid))
+        self.face_input = FaceInput(grid * PATCH)
+        self.face_conv = nn.Sequential(
+            nn.Conv2d(width, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU(inplace=True)
+        )
+        self.eye_count = 1 if options.eye_fusion == "single" else 2
+        self.eye_input = EyeInput(options.image_size, options.eye_resize)
+        self.trunk = ResNet(options, pretrained, options.trunk_layers, in_channels=1)
+        self.eye_fusion = EYE_FUSIONS[options.eye_fusion](self.trunk.out_channels)
+        self.eye_projection = nn.Conv2d(self.eye_count * self.trunk.out_channels, width, 1)
+        self.aggregation = AGGREGATIONS[options.aggregation](width)
+        self.face_head, self.eye_head = Head(width, 2), Head(width, 2)
+        self.head = Head(self.aggregation.out_features, 2)
+        self.register_buffer("head_weights", torch.tensor([0.3, 0.2, 0.5]), persistent=False)
+
+    def forward(
+        self, face: Tensor, left_eye: Tensor | None = None, right_eye: Tensor | None = None
+    ) -> GazeOutput:
+        eye_map = self._eye_map(self.eye_input(left_eye, right_eye))
+        face_map = self._face_map(face)
+        angles = self.head(self.aggregation(face_map, eye_map))
+        heads = [self.face_head(face_map.mean((2, 3))), self.eye_head(eye_map.mean((2, 3))), angles]
+        return GazeOutput(angles, torch.stack(heads, 1))
+
+    def loss(self, output: GazeOutput, angles: Tensor) -> Tensor:
+        return supervised_l1(output.heads, angles, self.head_weights)
+
+    def feature_maps(self, face: Tensor) -> dict[str, Tensor]:
+        return {"face branch": self._face_map(face)}
+
+    def _face_map(self, face: Tensor) -> Tensor:
+        tokens = self.vit(self.face_input(face))[:, 1:]
+        patches = tokens.unflatten(1, self.vit.grid).contiguous().permute(0, 3, 1, 2)
+        return self.face_conv(F.interpolate(patches, (self.map_size, self.map_size), mode="bilinear"))
+
+    def _eye_map(self, eyes: Tensor) -> Tensor:
+        used = eyes if self.eye_count == 2 else eyes.chunk(2)[0]
+        return self.eye_projection(torch.cat(self.eye_fusion(self.trunk(used)).chunk(self.eye_count), 1))
+
+
+class SerialCTANet(GazeModel):
+    """Table 2's "CNN->TR": the transformer reads tokens that one ResNet makes of the face and eyes."""
+
+    needs_eyes = True
+
+    def __init__(self, name: str, options: CTAOptions, pretrained: bool) -> None:
+        super().__init__(name, options)
+        self.face_input = FaceInput(options.image_size)
+        self.eye_input = EyeInput(options.image_size, options.eye_resize)
+        self.trunk = ResNet(options, pretrained, options.trunk_layers)
+        self.projection = nn.Conv2d(self.trunk.out_channels, options.vit_width, 1)
+        self.vit = Encoder(timm_deit(options, pretrained, 3 * _map_size(options), _map_size(options)))
+        self.head = Head(options.vit_width, 2)
+
+    def forward(
+        self, face: Tensor, left_eye: Tensor | None = None, right_eye: Tensor | None = None
+    ) -> GazeOutput:
+        images = torch.cat([self.face_input(face), self.eye_input(left_eye, right_eye).expand(-1, 3, -1, -1)])
+        stacked = torch.cat(self.projection(self.trunk(images)).chunk(3), 2)
+        angles = self.head(self.vit(stacked.flatten(2).transpose(1, 2))[:, 0])
+        return GazeOutput(angles, angles[:, None])
+
+    def loss(self, output: GazeOutput, angles: Tensor) -> Tensor:
+        return (output.angles - angles).abs().mean()
+
+    def feature_maps(self, face: Tensor) -> dict[str, Tensor]:
+        return dict(self.trunk.feature_maps(self.face_input(face)))
+
+
+def _map_size(options: CTAOptions) -> int:
+    """The side of the ResNet's output: the stem halves twice, and each later stage once."""
+    return math.ceil(options.image_size / 2 ** (options.trunk_layers + 1))

@@ -1,0 +1,87 @@
+"""The ResNet trunk: timm's layers and state-dict keys, with places for the modules that papers add."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from gazeops.models.options import ModelOptions
+from gazeops.models.pretrained import from_timm, no_weights_for
+
+STAGES = ("layer1", "layer2", "layer3", "layer4")
+
+
+class Block(nn.Module):
+    """A basic or bottleneck block. `gate` follows the first 3×3 convolution's norm and ReLU."""
+
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.bottleneck = hasattr(block, "conv3")
+        self.conv1, self.bn1, self.conv2, self.bn2 = block.conv1, block.bn1, block.conv2, block.bn2
+        if self.bottleneck:
+            self.conv3, self.bn3 = block.conv3, block.bn3
+        self.downsample = block.downsample
+        self.gate: nn.Module = nn.Identity()
+        self.gate_channels: int = block.conv2.out_channels
+
+    def norms(self) -> list[nn.BatchNorm2d]:
+        """The main path's own norms: not the shortcut's, nor the gate's."""
+        return [module for module in self.children() if isinstance(module, nn.BatchNorm2d)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        shortcut = x if self.downsample is None else self.downsample(x)
+        x = self.bn1(self.conv1(x)).relu_()
+        if self.bottleneck:
+            x = self.bn3(self.conv3(self.gate(self.bn2(self.conv2(x)).relu_())))
+        else:
+            x = self.bn2(self.conv2(self.gate(x)))
+        return x.add_(shortcut).relu_()
+
+
+class ResNet(nn.Module):
+    """The stem and the first `layers` stages. A module put in `after[stage]` follows that stage."""
+
+    def __init__(
+        self, options: ModelOptions, pretrained: bool, layers: int = 4, in_channels: int = 3
+    ) -> None:
+        super().__init__()
+        source = _timm_resnet(options, pretrained, in_channels)
+        self.conv1, self.bn1, self.maxpool = source.conv1, source.bn1, source.maxpool
+        widths = {info["module"]: info["num_chs"] for info in source.feature_info}
+        self.channels: dict[str, int] = {stage: widths[stage] for stage in STAGES[:layers]}
+        self.out_channels: int = widths[STAGES[layers - 1]]
+        for stage in self.channels:
+            self.add_module(stage, nn.Sequential(*map(Block, getattr(source, stage))))
+        self.after = nn.ModuleDict()
+
+    def stem_parameters(self) -> list[nn.Parameter]:
+        return [*self.conv1.parameters(), *self.bn1.parameters()]
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self._stem(x)
+        for stage in self.channels:
+            x = self._stage(stage, x)
+        return x
+
+    def feature_maps(self, x: Tensor) -> Iterator[tuple[str, Tensor]]:
+        x = self._stem(x)
+        for stage in self.channels:
+            x = self._stage(stage, x)
+            yield stage, x
+
+    def _stem(self, x: Tensor) -> Tensor:
+        return self.maxpool(self.bn1(self.conv1(x)).relu_())
+
+    def _stage(self, stage: str, x: Tensor) -> Tensor:
+        x = getattr(self, stage)(x)
+        return self.after[stage](x) if stage in self.after else x
+
+
+def _timm_resnet(options: ModelOptions, pretrained: bool, in_channels: int) -> Any:
+    name, width = options.trunk, options.trunk_width
+    if pretrained and (name == "resnet10" or width != 64):
+        raise no_weights_for(f"trunk={name} with trunk_width={width}")
+    arguments = {"in_chans": in_channels, "channels": (width, 2 * width, 4 * width, 8 * width)}
+    if name == "resnet10":
+        return from_timm("resnet18", False, layers=(1, 1, 1, 1), **arguments)
+    return from_timm(f"{name}.tv_in1k", pretrained, **arguments)

@@ -1,0 +1,77 @@
+"""L2CS-Net, and SPMCCA-Net: the same with strip gates and multi-criss-cross attention in its trunk."""
+
+import torch
+from torch import Tensor, nn
+
+from gazeops.models.base import GazeModel, GazeOutput, Head
+from gazeops.models.losses import binned_loss, decode_bins
+from gazeops.models.options import L2CSOptions, SPMCCAOptions, StripPlaces
+from gazeops.models.preprocess import FaceInput
+from gazeops.models.resnet import STAGES, Block, ResNet
+from gazeops.nn import CrissCrossAttention, StripPoolGate
+
+
+class L2CSNet(GazeModel):
+    options: L2CSOptions
+
+    def __init__(self, name: str, options: L2CSOptions, pretrained: bool) -> None:
+        super().__init__(name, options)
+        self.face_input = FaceInput(options.image_size)
+        self.trunk = ResNet(options, pretrained)
+        self.yaw_head = Head(self.trunk.out_channels, options.bins)
+        self.pitch_head = Head(self.trunk.out_channels, options.bins)
+
+    def forward(
+        self, face: Tensor, left_eye: Tensor | None = None, right_eye: Tensor | None = None
+    ) -> GazeOutput:
+        features = self.trunk(self.face_input(face)).mean((2, 3))
+        logits = torch.stack([self.yaw_head(features), self.pitch_head(features)], 1)
+        return GazeOutput(decode_bins(logits, self.options.bin_width_deg), logits)
+
+    def loss(self, output: GazeOutput, angles: Tensor) -> Tensor:
+        o = self.options
+        return binned_loss(output.heads, output.angles, angles, o.bin_width_deg, o.regression, o.beta)
+
+    def feature_maps(self, face: Tensor) -> dict[str, Tensor]:
+        return dict(self.trunk.feature_maps(self.face_input(face)))
+
+
+class SPMCCANet(L2CSNet):
+    def __init__(self, name: str, options: SPMCCAOptions, pretrained: bool) -> None:
+        super().__init__(name, options, pretrained)
+        for block in _gated_blocks(self.trunk, options.strip_places):
+            block.gate = StripPoolGate(block.gate_channels, relu=options.strip_relu)
+        if options.mcca_after != "none":
+            self.trunk.after[options.mcca_after] = MCCA(self.trunk.channels[options.mcca_after])
+
+
+class MCCA(nn.Module):
+    """Criss-cross attention twice, so that every pixel sees every other, in a residual bottleneck."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        inner = channels // 4
+        self.conv1 = nn.Conv2d(channels, inner, 3, padding=1, bias=False)
+        self.bn1 = nn.BatchNorm2d(inner)
+        self.attention = CrissCrossAttention(inner)
+        self.conv2 = nn.Conv2d(inner, channels, 3, padding=1, bias=False)
+        self.bn2 = nn.BatchNorm2d(channels)
+        nn.init.zeros_(
+            self.bn2.weight
+        )  # start as the identity, so that a pretrained trunk's features survive
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.bn1(self.conv1(x)).relu_()
+        return x + self.bn2(self.conv2(self.attention(self.attention(y))))
+
+
+def _gated_blocks(trunk: ResNet, places: StripPlaces) -> list[Block]:
+    """Table 6 of the paper. A: all of the last stage; B: the last block of each stage; C: every block."""
+    return [
+        block
+        for stage in STAGES
+        for block in getattr(trunk, stage)
+        if "C" in places
+        or ("A" in places and stage == STAGES[-1])
+        or ("B" in places and block is getattr(trunk, stage)[-1])
+    ]

@@ -1,0 +1,69 @@
+"""DeiT: timm's layers and state-dict keys, on the fused attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gazeops.models.options import CTAOptions
+from gazeops.models.pretrained import from_timm, no_weights_for
+from gazeops.nn import SelfAttention
+
+PATCH = 16
+PRETRAINED = {192: "tiny", 384: "small", 768: "base"}
+
+
+class Block(nn.Module):
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.norm1 = block.norm1
+        self.attn = SelfAttention(block.attn.qkv.in_features, block.attn.num_heads)
+        self.attn.load_state_dict(block.attn.state_dict())
+        self.norm2, self.mlp = block.norm2, block.mlp
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attn(self.norm1(x))
+        return x + self.mlp(self.norm2(x))
+
+
+class Encoder(nn.Module):
+    """[B, N, width] tokens -> [B, 1 + N, width], the class token first."""
+
+    def __init__(self, source: Any) -> None:
+        super().__init__()
+        self.cls_token, self.pos_embed = source.cls_token, source.pos_embed
+        self.blocks = nn.Sequential(*map(Block, source.blocks))
+        self.norm = source.norm
+        self.grid: tuple[int, int] = source.patch_embed.grid_size
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        tokens = torch.cat([self.cls_token.expand(tokens.shape[0], -1, -1), tokens], 1)
+        return self.norm(self.blocks(tokens + self.pos_embed))
+
+
+class ViT(Encoder):
+    """The same from [B, 3, size, size] images."""
+
+    def __init__(self, source: Any) -> None:
+        super().__init__(source)
+        self.patch_embed = source.patch_embed
+
+    def forward(self, images: Tensor) -> Tensor:
+        return super().forward(self.patch_embed(images))
+
+
+def timm_deit(options: CTAOptions, pretrained: bool, rows: int, columns: int) -> Any:
+    """timm's DeiT for a grid of patches; timm resamples the pretrained position embedding to it."""
+    width = options.vit_width
+    if pretrained and width not in PRETRAINED:
+        raise no_weights_for(f"vit_width={width}")
+    source = from_timm(
+        f"deit_{PRETRAINED.get(width, 'tiny')}_patch16_224.fb_in1k",
+        pretrained,
+        img_size=(rows * PATCH, columns * PATCH),
+        embed_dim=width,
+        num_heads=max(width // 64, 1),
+        depth=12 if pretrained else options.vit_depth,
+    )
+    source.blocks = source.blocks[: options.vit_depth]
+    return source
