@@ -1,4 +1,4 @@
-"""The rule that kernels are held to, in the tests, in `gazeops doctor` and before every benchmark."""
+"""The rule that kernels are held to, in the tests and in `gazeops doctor`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -22,14 +22,16 @@ void dispatch(ScalarType type, const Body& body) {
   }
 }
 
-// Asks for huge pages under a large, dense tensor that is about to be written, as NumPy does for its arrays.
+// Asks for huge pages under a large tensor that is about to be written, as NumPy does for its arrays.
 // Faulting fresh memory in 4 KiB at a time costs more than most kernels' arithmetic.
 inline void prefer_huge_pages(const Tensor& t) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
   const auto start = reinterpret_cast<uintptr_t>(t.data_ptr());
+  int64_t span = t.numel() > 0;
+  for (int64_t d = 0; span > 0 && d < t.dim(); ++d) span += (t.size(d) - 1) * t.stride(d);
   const uintptr_t begin = (start + kHugePage - 1) & -kHugePage;
-  const uintptr_t end = (start + t.numel() * t.element_size()) & -kHugePage;
+  const uintptr_t end = (start + span * t.element_size()) & -kHugePage;
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }

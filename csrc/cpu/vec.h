@@ -186,22 +186,24 @@ GAZEOPS_INLINE float sum(Vec v) {
 #endif
 }
 
-// Within two units of rounding near 0. Results under 2^-100 become 0, which keeps denormals, and the slow
+// Within a unit of rounding near 0. Results under 1e-30 become 0, which keeps denormals, and the slow
 // arithmetic that they bring, out of whatever is multiplied by them.
 GAZEOPS_INLINE Vec exp(Vec x) {
-  const Vec t = min(splat(128.f), x * 1.44269504f);
-  const Vec shifted = t + 12582912.f;  // 1.5 * 2^23: the low bits now hold round(t)
-  const Vec whole = shifted - 12582912.f;
-  const Vec f = t - whole;
-  Vec p = f * 1.32647273e-3f + 9.67151299e-3f;
-  p = p * f + 5.55073358e-2f;
-  p = p * f + 2.40222424e-1f;
-  p = p * f + 6.93147004e-1f;
+  constexpr float kLog2e = 1.44269504f, kMagic = 12582912.f;  // 1.5 * 2^23: adding it rounds to a whole number
+  x = min(splat(88.8f), x);
+  const Vec shifted = x * kLog2e + kMagic;
+  const Vec whole = shifted - kMagic;
+  const Vec f = x * kLog2e - whole;
+  Vec p = f * 1.53533620e-4f + 1.33988747e-3f;
+  p = p * f + 9.61843736e-3f;
+  p = p * f + 5.55033247e-2f;
+  p = p * f + 2.40226479e-1f;
+  p = p * f + 6.93147203e-1f;
   p = p * f + 1.f;
 #if defined(__AVX512F__)
-  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(t, splat(-100.f), _CMP_NLT_UQ), p, whole);
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-69.f), _CMP_NLT_UQ), p, whole);
 #else
-  return t < -100.f ? Vec{} : p * (Vec)(((WordVec)shifted + 127) << 23);
+  return x < -69.f ? Vec{} : p * (Vec)(((WordVec)shifted + 127) << 23);
 #endif
 }
 

@@ -55,4 +55,5 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
 
 def autocast(*tensors: Tensor) -> list[Tensor]:
     """Cast as autocast does before a matrix product."""
-    return [t if (dtype := autocast_dtype(t)) is None else t.to(dtype) for t in tensors]
+    dtypes = [autocast_dtype(t) for t in tensors]
+    return [t if dtype is None else t.to(dtype) for t, dtype in zip(tensors, dtypes, strict=True)]

@@ -1,6 +1,7 @@
 """Scores that break careless softmax kernels."""
 
 import functools
+import math
 
 import pytest
 import torch
@@ -17,7 +18,11 @@ def inputs_with_scores_near(spec, score, length, dtype, device):
     else:
         q, k, v = spec.inputs((1, 16, 8, 3, length))
     size = (abs(score) / 16) ** 0.5
-    return [x.to(device, dtype) for x in (size + 0.1 * q, size * score / abs(score) + 0.1 * k, v)]
+    # On a grid of 1/32 the scores are exact, so all of the error is the softmax's own.
+    q, k = (
+        ((centre + 0.1 * x) * 32).round() / 32 for x, centre in ((q, size), (k, math.copysign(size, score)))
+    )
+    return [x.to(device, dtype) for x in (q, k, v)]
 
 
 @for_each(BOTH)

@@ -39,7 +39,7 @@ def misaligned(x):
 
 
 def expanded(x):
-    return x[:1, ..., :1].expand(x.shape)
+    return x[:1].expand(x.shape)
 
 
 def all_ones(x):
@@ -51,6 +51,14 @@ def all_ones(x):
 @pytest.mark.parametrize("relayout", [transposed, sliced, misaligned, expanded])
 def test_unusual_strides(spec, target, relayout):
     assert_accurate(spec.function, [relayout(x) for x in spec.inputs(device=target.device)], relayout)
+
+
+@for_each()
+@pytest.mark.parametrize("axis", [1, -1])
+def test_an_expanded_axis_gives_the_result_of_its_copy(spec, target, axis):
+    inputs = [x.narrow(axis, 0, 1).expand(x.shape) for x in spec.inputs(device=target.device)]
+    copies = [x.contiguous() for x in inputs]
+    torch.testing.assert_close(results(spec.function, inputs), results(spec.function, copies))
 
 
 @for_each()

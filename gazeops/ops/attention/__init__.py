@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gazeops.ops import kernels
-from gazeops.ops.attention import reference
+from gazeops.ops.attention import gpu_limits, reference
 from gazeops.ops.op import Gradients, Op, define
 from gazeops.ops.tensors import autocast, check_leading, check_matches
 
@@ -24,8 +24,8 @@ def check_saved(
     check_matches("grad", grad, shape, "v", v)
     check_matches("out", out, shape, "v", v)
     check_matches("lse", lse, lse_shape, "v", v, dtype=False)
-    if lse.dtype != torch.float32:
-        raise TypeError(f"lse must be float32, got {lse.dtype}")
+    if lse.dtype != torch.float64:
+        raise TypeError(f"lse must be float64, got {lse.dtype}")
 
 
 def _empty_tokens(like: Tensor, width: int) -> Tensor:
@@ -63,10 +63,10 @@ class _Attention(_AttentionOp):
         return _unsupported(q, q.shape[2], k.shape[2], q.shape[3], v.shape[3])
 
     def slower(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> str | None:
-        return _sdpa_is_faster(q, q.shape[0] * q.shape[1], q.shape[2], k.shape[2], q.shape[3])
+        return _sdpa_is_faster(q, q.shape[0] * q.shape[1], q.shape[2], k.shape[2], q.shape[3], v.shape[3])
 
     def allocate(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        return _empty_tokens(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
+        return _empty_tokens(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float64)
 
     def launch(self, q: Tensor, *rest: Any) -> None:
         _kernels(q).attention_forward(q, *rest)
@@ -91,11 +91,11 @@ class _PackedAttention(_AttentionOp):
 
     def slower(self, qkv: Tensor, scale: float) -> str | None:
         b, n, _, heads, width = qkv.shape
-        return _sdpa_is_faster(qkv, b * heads, n, n, width)
+        return _sdpa_is_faster(qkv, b * heads, n, n, width, width)
 
     def allocate(self, qkv: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         b, n, _, heads, width = qkv.shape
-        return qkv.new_empty((b, n, heads, width)), qkv.new_empty((b, heads, n), dtype=torch.float32)
+        return qkv.new_empty((b, n, heads, width)), qkv.new_empty((b, heads, n), dtype=torch.float64)
 
     def launch(self, qkv: Tensor, scale: float, out: Tensor, lse: Tensor) -> None:
         _kernels(qkv).attention_forward(*_unpack(qkv), scale, out.transpose(1, 2), lse)
@@ -108,10 +108,14 @@ class _PackedAttention(_AttentionOp):
 def _unsupported(x: Tensor, queries: int, keys: int, width: int, v_width: int) -> str | None:
     if queries == 0 or keys == 0 or width == 0 or v_width == 0:
         return "the kernels need at least one query, one key and one channel"
-    return None
+    return gpu_limits.unsupported(width, v_width) if x.is_cuda else None
 
 
-def _sdpa_is_faster(x: Tensor, sequences: int, queries: int, keys: int, width: int) -> str | None:
+def _sdpa_is_faster(
+    x: Tensor, sequences: int, queries: int, keys: int, width: int, v_width: int
+) -> str | None:
+    if x.is_cuda:
+        return gpu_limits.sdpa_is_faster(x.dtype, sequences, queries, keys, width, v_width)
     return None
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gazeops.ops import kernels
-from gazeops.ops.attention import check_saved
+from gazeops.ops.attention import check_saved, gpu_limits
 from gazeops.ops.criss_cross import reference
 from gazeops.ops.op import Gradients, Op, define
 from gazeops.ops.tensors import autocast, check_leading, check_matches, empty_map
@@ -82,8 +82,11 @@ class _CrissCrossAttention(Op):
         _check_map("v", v)
         check_matches("v", v, (q.shape[0], v.shape[1], *q.shape[2:]), "q", q)
 
+    def unsupported(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> str | None:
+        return gpu_limits.unsupported(q.shape[1], v.shape[1]) if q.is_cuda else None
+
     def allocate(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        return empty_map(v), v.new_empty((v.shape[0], *v.shape[2:]), dtype=torch.float32)
+        return empty_map(v), v.new_empty((v.shape[0], *v.shape[2:]), dtype=torch.float64)
 
     def launch(self, q: Tensor, *rest: Any) -> None:
         _kernels(q).criss_cross_attention_forward(q, *rest)

@@ -1,0 +1,250 @@
+// Scores are held as [key, query], with queries across the lanes, so softmax needs no sums within a vector.
+// A thread holds the scores of one block of queries at a time.
+#include "cpu/attention_core.h"
+
+#include <cmath>
+#include <functional>
+
+namespace gazeops::cpu {
+namespace {
+
+constexpr int64_t kBlock = 64;
+
+// Calls body(first, count) on blocks of queries that are as even as whole vectors allow.
+template <typename Body>
+void for_each_block(int64_t queries, const Body& body) {
+  for (int64_t first = 0, count; first < queries; first += count) {
+    const int64_t left = queries - first;
+    count = std::min(left, round_up(ceil_div(left, ceil_div(left, kBlock))));
+    body(first, count);
+  }
+}
+
+// Folds step(total, key) over the keys in four chains, which hides latency and loses less to rounding.
+template <typename Step, typename Join>
+GAZEOPS_INLINE Vec fold(int64_t keys, Vec start, const Step& step, const Join& join) {
+  Vec a = start, b = start, c = start, d = start;
+  int64_t j = 0;
+  for (; j + 4 <= keys; j += 4) a = step(a, j), b = step(b, j + 1), c = step(c, j + 2), d = step(d, j + 3);
+  for (; j < keys; ++j) a = step(a, j);
+  return join(join(a, b), join(c, d));
+}
+
+template <typename Term>
+GAZEOPS_INLINE Vec sum_over(int64_t keys, const Term& term) {
+  return fold(keys, Vec{}, [&](Vec total, int64_t j) { return total + term(j); }, std::plus{});
+}
+
+// One number per query, for a block of one line.
+template <typename T>
+class PerQuery {
+ public:
+  PerQuery(const Lines& t, const Group& group, int64_t line, int64_t first, int64_t count)
+      : data_(static_cast<T*>(t.data) + group.sample * t.batch.stride + (group.first + line) * t.line.stride +
+              first * t.token.stride),
+        stride_(t.token.stride),
+        count_(count) {}
+
+  T& operator[](int64_t i) const { return data_[i * stride_]; }
+  // A vector of queries from `first` on, less `minus`.
+  Vec lanes(int64_t first, Vec minus = Vec{}) const {
+    Vec v = {};
+    for (int64_t i = 0; i < std::min<int64_t>(kLanes, count_ - first); ++i) v[i] = (*this)[first + i] - minus[i];
+    return v;
+  }
+
+ private:
+  T* data_;
+  int64_t stride_, count_;
+};
+
+// The log-sum-exp is kept in float64 and used as two floats. One float would put its rounding, which grows with
+// the scores, into every weight.
+struct LogSumExp {
+  Vec high, low;
+
+  LogSumExp(const PerQuery<double>& lse, int64_t first) : high(lse.lanes(first)), low(lse.lanes(first, high)) {}
+  Vec weight(Vec score) const { return exp(score - high - low); }
+};
+
+// What forward and backward both hold and do.
+class Scorer {
+ protected:
+  Scorer(const Attention& p, int64_t lines, Scratch& scratch)
+      : queries(p.q.token.size),
+        keys(p.k.token.size),
+        width(p.q.channel.size),
+        v_width(p.v.channel.size),
+        block(std::min(queries, kBlock)),
+        q(scratch.stack(lines, queries, width)),
+        k(scratch.stack(lines, keys, width)),
+        v(scratch.stack(lines, keys, v_width)),
+        turned(scratch.matrix(std::max(width, v_width), block)),
+        scores(scratch.matrix(keys, block + 1)) {}
+
+  void read_inputs(const Attention& p, const Group& group) const {
+    read(p.q, group, q);
+    read(p.k, group, k);
+    read(p.v, group, v);
+  }
+
+  void score(const Attention& p, int64_t line, int64_t first, int64_t count) const {
+    transpose(q[line].from_row(first), count, width, turned);
+    matmul(keys, count, width, k[line], turned, scores, {.scale = p.scale});
+    for (int64_t i = 0; p.skip_self && i < count; ++i) scores[first + i][i] = -kInfinity;
+  }
+
+  const int64_t queries, keys, width, v_width, block;
+  const Stack q, k, v;
+  const Matrix turned, scores;
+};
+
+class Forward : Scorer {
+ public:
+  Forward(const Attention& p, int64_t lines, Scratch& scratch)
+      : Scorer(p, lines, scratch),
+        p(p),
+        out(p.pass == Pass::kFirst ? v.shifted() : scratch.stack(lines, queries, v_width).shifted()) {}
+
+  void operator()(const Group& group) const {
+    read_inputs(p, group);
+    if (p.pass == Pass::kSecond) read(p.out, group, out);
+    for (int64_t line = 0; line < group.count; ++line) {
+      for_each_block(queries, [&](int64_t first, int64_t count) { attend(group, line, first, count); });
+    }
+    write(out, p.out, group);
+  }
+
+ private:
+  void attend(const Group& group, int64_t line, int64_t first, int64_t count) const {
+    score(p, line, first, count);
+    const bool joins = p.pass == Pass::kSecond;
+    const PerQuery<double> lse(p.lse, group, line, first, count);
+    alignas(64) float peaks[kBlock], totals[kBlock], inverse[kBlock], keep[kBlock];
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Matrix s = {scores.data + i, scores.pitch};
+      // The first pass counts as one more key, whose score is its log-sum-exp and whose value is its output.
+      const Vec before = joins ? lse.lanes(i) : splat(-kInfinity);
+      const Vec peak = fold(keys, before, [=](Vec top, int64_t j) { return max(load(s[j]), top); }, max);
+      const Vec share = joins ? exp(lse.lanes(i, peak)) : Vec{};
+      const Vec total = share + sum_over(keys, [=](int64_t j) {
+        const Vec weight = exp(load(s[j]) - peak);
+        store(s[j], weight);
+        return weight;
+      });
+      store(peaks + i, peak);
+      store(totals + i, total);
+      store(inverse + i, 1.f / total);
+      store(keep + i, share / total);
+    }
+    for (int64_t i = 0; i < count; ++i) lse[i] = double{peaks[i]} + std::log(totals[i]);
+    matmul(count, v_width, keys, transposed(scores), v[line], out[line].from_row(first),
+           {.add = joins, .row_scale = inverse, .keep = keep});
+  }
+
+  const Attention& p;
+  const Stack out;
+};
+
+class Backward : Scorer {
+ public:
+  Backward(const AttentionGradient& p, int64_t lines, Scratch& scratch)
+      : Scorer(p, lines, scratch),
+        p(p),
+        grad(scratch.stack(lines, queries, v_width)),
+        dscores(scratch.matrix(keys, block + 1)) {}
+
+  void operator()(const Group& group) const {
+    read(p.grad, group, grad);
+    if (p.pass == Pass::kFirst) find_deltas(group);
+    read_inputs(p, group);
+    for (int64_t line = 0; line < group.count; ++line) {
+      for_each_block(queries, [&](int64_t first, int64_t count) { differentiate(group, line, first, count); });
+    }
+    const bool add = p.pass == Pass::kSecond;
+    write(q.shifted(), p.dq, group, add);
+    write(k.shifted(), p.dk, group, add);
+    write(v.shifted(), p.dv, group, add);
+  }
+
+ private:
+  void find_deltas(const Group& group) const {
+    const Stack out = v.shifted();  // v is not read yet
+    read(p.out, group, out);
+    for (int64_t line = 0; line < group.count; ++line) {
+      const PerQuery<float> delta(p.delta, group, line, 0, queries);
+      for (int64_t i = 0; i < queries; ++i) {
+        const float *a = grad[line][i], *b = out[line][i];
+        Vec total = {};
+        for (int64_t c = 0; c < v_width; c += kLanes) total += load(a + c) * load(b + c);
+        delta[i] = sum(total);
+      }
+    }
+  }
+
+  void differentiate(const Group& group, int64_t line, int64_t first, int64_t count) const {
+    const Matrix grad_block = grad[line].from_row(first);
+    score(p, line, first, count);
+    transpose(grad_block, count, v_width, turned);
+    matmul(keys, count, v_width, v[line], turned, dscores);
+
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Matrix s = {scores.data + i, scores.pitch}, ds = {dscores.data + i, dscores.pitch};
+      const LogSumExp lse({p.lse, group, line, first, count}, i);
+      if (p.pass == Pass::kOnly) {
+        softmax_backward(s, ds, lse);
+      } else {
+        softmax_backward(s, ds, lse, PerQuery<float>(p.delta, group, line, first, count).lanes(i));
+      }
+    }
+
+    const Blend scaled = {.scale = p.scale, .add = first > 0};
+    matmul(keys, v_width, count, scores, grad_block, v.shifted()[line], {.add = first > 0});
+    matmul(keys, width, count, dscores, q[line].from_row(first), k.shifted()[line], scaled);
+    matmul(count, width, keys, transposed(dscores), k[line], q.shifted()[line].from_row(first), {.scale = p.scale});
+  }
+
+  // Turns scores into weights, and the weights' gradients into the scores'.
+  void softmax_backward(const Matrix s, const Matrix ds, const LogSumExp lse, Vec delta) const {
+    for (int64_t j = 0, end = keys; j < end; ++j) {
+      const Vec weight = lse.weight(load(s[j]));
+      store(s[j], weight);
+      store(ds[j], weight * (load(ds[j]) - delta));
+    }
+  }
+
+  // With all keys at hand, delta comes from them: no read of the output, and none of its rounding.
+  void softmax_backward(const Matrix s, const Matrix ds, const LogSumExp lse) const {
+    const Vec inverse = 1.f / sum_over(keys, [=](int64_t j) {
+      const Vec weight = lse.weight(load(s[j]));
+      store(s[j], weight);
+      return weight;
+    });
+    const Vec delta = inverse * sum_over(keys, [=](int64_t j) { return load(s[j]) * load(ds[j]); });
+    for (int64_t j = 0, end = keys; j < end; ++j) {
+      const Vec weight = load(s[j]) * inverse;
+      store(s[j], weight);
+      store(ds[j], weight * (load(ds[j]) - delta));
+    }
+  }
+
+  const AttentionGradient& p;
+  const Stack grad;
+  const Matrix dscores;
+};
+
+int64_t work_per_line(const Attention& p) {
+  return (p.q.token.size + kLanes) * p.k.token.size * (p.q.channel.size + p.v.channel.size + kLanes) / 8;
+}
+
+}  // namespace
+
+void run_forward(const Attention& p, int64_t first_sample, int64_t samples) {
+  for_each_group<Forward>(p, first_sample, samples, work_per_line(p), {&p.q, &p.k, &p.v, &p.out});
+}
+
+void run_backward(const AttentionGradient& p, int64_t first_sample, int64_t samples) {
+  for_each_group<Backward>(p, first_sample, samples, 2 * work_per_line(p), {&p.q, &p.k, &p.v, &p.grad});
+}
+
+}  // namespace gazeops::cpu
