@@ -1,0 +1,76 @@
+"""Turns a workload into calls that can be timed: ours and each peer's, in each memory format."""
+
+import itertools
+import math
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gazeops.benchmarks.cases import Function, Workload
+
+OURS = "gazeops"
+FORMATS = {"NCHW": torch.contiguous_format, "channels_last": torch.channels_last}
+
+
+class Contender:
+    """One function on inputs of its own, in one memory format."""
+
+    def __init__(self, name: str, function: Function, layout: str, data: "_Data") -> None:
+        self.name, self.function, self.layout, self.data = name, function, layout, data
+        self._turns = itertools.cycle(data.copies)
+
+    def forward(self) -> Tensor:
+        with torch.no_grad():
+            return self.function(*next(self._turns))
+
+    def step(self) -> tuple[Tensor, ...]:
+        """Forward and backward: the output, the inputs' gradients, then the parameters'."""
+        inputs = next(self._turns)
+        out = self.function(*inputs)
+        return out.detach(), *torch.autograd.grad(out, [*inputs, *self.data.parameters], self.data.grad)
+
+
+@dataclass
+class _Data:
+    copies: list[list[Tensor]]
+    grad: Tensor
+    parameters: list[Tensor]
+
+
+def _copies_past_cache(inputs: list[Tensor]) -> int:
+    if not inputs[0].is_cuda:
+        return 1
+    cache = torch.cuda.get_device_properties(inputs[0].device).L2_cache_size
+    return min(math.ceil(2 * cache / sum(x.nbytes for x in inputs)), 256)
+
+
+def _compiled(function: Function) -> Function:
+    def call(*inputs: Tensor) -> Tensor:
+        return function(*inputs)
+
+    # torch.compile caches by code object, and silently stops compiling one that has too many variants.
+    fresh = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
+    return torch.compile(fresh, dynamic=False)
+
+
+def contenders(workload: Workload, compiled: bool = True) -> Iterator[Contender]:
+    with torch.no_grad():
+        grad = torch.randn_like(workload.ours(*workload.inputs))
+    for layout, memory_format in FORMATS.items() if workload.maps else [("", torch.contiguous_format)]:
+
+        def arrange(x: Tensor, memory_format: torch.memory_format = memory_format) -> Tensor:
+            return x.detach().clone(memory_format=memory_format if x.dim() == 4 else torch.contiguous_format)
+
+        copies = [
+            [arrange(x).requires_grad_() for x in workload.inputs]
+            for _ in range(_copies_past_cache(workload.inputs))
+        ]
+        data = _Data(copies, arrange(grad), list(workload.parameters))
+        functions = workload.peers | workload.eager_peers | {OURS: workload.ours}
+        if compiled:
+            functions |= {f"{name}, compiled": _compiled(peer) for name, peer in workload.peers.items()}
+        for name, function in functions.items():
+            yield Contender(name, function, layout, data)

@@ -1,0 +1,57 @@
+"""The hardware that a benchmark ran on, and the two rates that bound any kernel on it."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from gazeops import diagnostics
+from gazeops.benchmarks.timer import Call, time_in_turns
+from gazeops.errors import InputError
+
+
+@dataclass
+class Machine:
+    hardware: str
+    versions: dict[str, str]
+    copy_gb_per_s: float  # bytes read plus bytes written
+    matrix_gflops: float
+
+    def floor_ms(self, flops: float, moved_bytes: float) -> float:
+        return max(flops / self.matrix_gflops, moved_bytes / self.copy_gb_per_s) / 1e6
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The named device, or else a GPU if there is one. It becomes the current device."""
+    kind, _, index = (name or ("cuda" if torch.cuda.is_available() else "cpu")).partition(":")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if kind != "cuda" or not (index or "0").isdigit() or int(index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"cannot benchmark on {name!r}: there is a cpu and {torch.cuda.device_count()} cuda GPUs"
+        )
+    torch.cuda.set_device(int(index or 0))
+    return torch.device("cuda", int(index or 0))
+
+
+def measure_machine(device: torch.device, dtype: torch.dtype) -> Machine:
+    n, megabytes = (8192, 1024) if device.type == "cuda" else (1024, 128)
+    source = torch.ones(megabytes << 18, device=device)
+    target = torch.empty_like(source)
+    matrix = torch.randn(n, n, device=device, dtype=dtype)
+    image = matrix.view(1, 32, n // 32, n).permute(0, 3, 1, 2)
+    # The same product twice: on some CPUs the convolution library gets much nearer the peak than BLAS does.
+    calls: dict[str, Call] = {
+        "copy": lambda: target.copy_(source),
+        "product": lambda: matrix @ matrix,
+        "convolution": lambda: F.conv2d(image, matrix[..., None, None]),
+    }
+    for call in calls.values():
+        call()
+    ms = {name: timing.median_ms for name, timing in time_in_turns(calls, device, 7).items()}
+    return Machine(
+        diagnostics.hardware(device),
+        diagnostics.versions(),
+        2 * source.nbytes / ms["copy"] / 1e6,
+        2 * n**3 / min(ms["product"], ms["convolution"]) / 1e6,
+    )

@@ -1,0 +1,117 @@
+"""Checks, times and scores one shape of a case."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gazeops.benchmarks.cases import Case, Shape, Workload
+from gazeops.benchmarks.contenders import OURS, Contender, contenders
+from gazeops.benchmarks.machine import Machine
+from gazeops.benchmarks.memory import peak_bytes
+from gazeops.benchmarks.timer import Timing, as_graph, time_in_turns
+
+# Relative error, in norm, past which two results are not the same computation.
+_SAME = {torch.float32: 5e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
+
+
+@dataclass
+class Entry:
+    name: str
+    layout: str
+    step: Timing  # forward + backward; on a GPU, by CUDA graph replay
+    eager_step: Timing  # the same as plain calls; on a CPU, equal to `step`
+    forward: Timing
+    peak_mb: float
+    working_mb: float  # the peak less the output and the gradients
+
+
+@dataclass
+class Row:
+    case: str
+    axes: str
+    shape: Shape
+    ours: Entry  # in its faster format
+    peer: Entry  # the fastest of all
+    speedup: float
+    floor_ms: float
+    target: float
+    met: bool  # within the larger of the peer's time over `target` and 1.25 floors
+    entries: list[Entry]
+    unavailable: dict[str, str]  # peers that cannot run this shape here, with the reason
+
+
+def _check(contender: Contender, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    for a, b in zip(found, expected, strict=False):
+        error = ((a.float() - b.float()).norm() / b.float().norm()).item()
+        if not error <= _SAME[b.dtype]:
+            raise AssertionError(
+                f"{contender.name} ({contender.layout}) gives another result: off by {error:.2g}"
+            )
+
+
+def working_contenders(workload: Workload, compiled: bool) -> tuple[list[Contender], dict[str, str]]:
+    """Run each contender once and compare it with the first. Also returns those that cannot run, and why."""
+    working, unavailable, expected = [], {}, None
+    for contender in contenders(workload, compiled):
+        try:
+            found = contender.step()[: 1 + len(workload.inputs)]
+            contender.forward()
+        except Exception as error:
+            if contender.name == OURS:
+                raise
+            unavailable[contender.name] = str(error).strip().partition("\n")[0]
+            continue
+        expected = expected or found
+        _check(contender, found, expected)
+        working.append(contender)
+    return working, unavailable
+
+
+def _entries(working: list[Contender], device: torch.device, rounds: int) -> list[Entry]:
+    eager = steps = time_in_turns({c: c.step for c in working}, device, rounds)
+    if device.type == "cuda":
+        calls = len(working[0].data.copies)
+        replays = time_in_turns({c: as_graph(c.step, calls) for c in working}, device, rounds)
+        steps = {c: Timing(t.median_ms / calls, t.spread_ms / calls) for c, t in replays.items()}
+    forwards = time_in_turns({c: c.forward for c in working}, device, rounds // 2 + 1)
+    results = sum(x.nbytes for x in working[0].step())
+    peaks = {c: peak_bytes(c.step, device) for c in working}
+    return [
+        Entry(
+            c.name,
+            c.layout,
+            steps[c],
+            eager[c],
+            forwards[c],
+            peaks[c] / 1e6,
+            max(peaks[c] - results, 0) / 1e6,
+        )
+        for c in working
+    ]
+
+
+def run_case(
+    case: Case,
+    shape: Shape,
+    device: torch.device,
+    dtype: torch.dtype,
+    machine: Machine,
+    rounds: int = 9,
+    compiled: bool = True,
+) -> Row:
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    workload = case.build(shape, device, dtype)
+    working, unavailable = working_contenders(workload, compiled)
+    entries = sorted(_entries(working, device, rounds), key=lambda entry: entry.step.median_ms)
+    ours = next(entry for entry in entries if entry.name == OURS)
+    peer = next(entry for entry in entries if entry.name != OURS)
+    floor = machine.floor_ms(workload.flops, workload.elements * dtype.itemsize)
+    target = case.cpu_target if device.type == "cpu" else case.gpu_target
+    ms, peer_ms = ours.step.median_ms, peer.step.median_ms
+    met = ms <= max(peer_ms / target, 1.25 * floor)
+    return Row(
+        case.name, case.axes, shape, ours, peer, peer_ms / ms, floor, target, met, entries, unavailable
+    )
