@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from gazeops.cli import train
 from gazeops.errors import InputError
 
 app = typer.Typer(
@@ -12,6 +13,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command("train")(train.train)
+app.command("eval")(train.evaluate)
 
 
 def main() -> None:

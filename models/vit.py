@@ -40,6 +40,12 @@ class Encoder(nn.Module):
         tokens = torch.cat([self.cls_token.expand(tokens.shape[0], -1, -1), tokens], 1)
         return self.norm(self.blocks(tokens + self.pos_embed))
 
+    def positions_for(self, grid: tuple[int, int]) -> Tensor:
+        """The position embedding, resampled to another grid of tokens."""
+        from timm.layers import resample_abs_pos_embed
+
+        return resample_abs_pos_embed(self.pos_embed.detach(), list(grid), list(self.grid))
+
 
 class ViT(Encoder):
     """The same from [B, 3, size, size] images."""

@@ -1,0 +1,128 @@
+"""`gazeops train` and `gazeops eval`."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gazeops.errors import InputError
+
+MAX_TABLE_ROWS = 20
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
+DATA_HELP = "A data set's folder, a CSV table, or 'generated' for drawn faces."
+
+
+def train(
+    out: Annotated[Path, typer.Option(help="The run's folder.")],
+    model: Annotated[str | None, typer.Option(help="spmcca, cta or l2cs.")] = None,
+    recipe: Annotated[
+        str | None,
+        typer.Option(
+            help="A TOML file of settings, or spmcca-gaze360, spmcca-rtgene, cta-gaze360, cta-mpiifacegaze "
+            "or l2cs-gaze360. Flags override it."
+        ),
+    ] = None,
+    data: Annotated[str | None, typer.Option(help=DATA_HELP)] = None,
+    image_size: Annotated[int | None, typer.Option(help="Pixels. Default: 448; CTA-Net: 224.")] = None,
+    epochs: Annotated[int | None, typer.Option(help="Default: 20.")] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(help="Images per step, in all processes. Default: 16.")
+    ] = None,
+    lr: Annotated[float | None, typer.Option(help="Adam's peak learning rate.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Default: 0.")] = None,
+    device: Device = None,
+    init: Annotated[str | None, typer.Option(help="Start from this checkpoint, ours or L2CS-Net's.")] = None,
+    fold: Annotated[str | None, typer.Option(help="Only this fold: its number, from 0, or its name.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Any setting or model option; may be repeated."),
+    ] = None,
+) -> None:
+    """Train a gaze model, test it and write a report."""
+    from gazeops.train.recipes import read_recipe
+    from gazeops.train.run import train_with
+    from gazeops.train.signals import Stopped
+
+    flags: dict[str, Any] = {
+        "model": model,
+        "data": data,
+        "image_size": image_size,
+        "epochs": epochs,
+        "batch_size": batch_size,
+    }
+    flags |= {"lr": lr, "seed": seed, "init": init, "fold": fold}
+    given = read_recipe(recipe) if recipe else {}
+    given |= {key: value for key, value in flags.items() if value is not None}
+    given |= dict(map(_parse_assignment, assignments or []))
+    try:
+        results = train_with(out, given, resume, device, quiet=False)
+    except Stopped as stop:
+        typer.echo(stop, err=True)
+        raise typer.Exit(stop.exit_code) from None
+    if _is_first_process():
+        _print_results(results)
+        print(f"Report: {out / 'report.html'}")
+
+
+def evaluate(
+    checkpoint: Annotated[
+        Path, typer.Argument(help="A model file, a run's folder or an L2CS-Net checkpoint.")
+    ],
+    data: Annotated[str, typer.Option(help=DATA_HELP)],
+    split: Annotated[str, typer.Option(help="train, val, test or all.")] = "test",
+    fold: Annotated[
+        str | None, typer.Option(help="Default: the fold that the model was trained for.")
+    ] = None,
+    json: Annotated[Path | None, typer.Option(help="Also write the results to this file.")] = None,
+    batch_size: Annotated[int, typer.Option(min=1)] = 16,
+    device: Device = None,
+) -> None:
+    """Measure a checkpoint's error on labelled data."""
+    from gazeops.train import evaluation
+    from gazeops.train.outputs import write_json
+
+    results = evaluation.evaluate(checkpoint, data, split, fold, device, batch_size)
+    if _is_first_process():
+        _print_results(results)
+        for note in results["notes"]:
+            print(note)
+        if json is not None:
+            json.parent.mkdir(parents=True, exist_ok=True)
+            write_json(json, results)
+
+
+def _parse_assignment(text: str) -> tuple[str, Any]:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise InputError(f"--set needs KEY=VALUE; got {text!r}")
+    try:
+        return key.replace("-", "_"), tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:  # a bare word
+        return key.replace("-", "_"), value
+
+
+def _is_first_process() -> bool:
+    return "LOCAL_RANK" not in os.environ or os.environ["RANK"] == "0"
+
+
+def _print_results(results: Mapping[str, Any]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    from gazeops.report.results import headline, result_tables
+
+    console = Console(markup=False, emoji=False, highlight=False)
+    for content in result_tables(results).values():
+        more = len(content.rows) - MAX_TABLE_ROWS
+        table = Table(
+            *content.header, box=box.SIMPLE_HEAD, caption=f"and {more:,} more" if more > 0 else None
+        )
+        for row in content.rows[:MAX_TABLE_ROWS]:
+            table.add_row(*row)
+        console.print(table)
+    print(headline(results))

@@ -1,0 +1,30 @@
+"""A run's history as JSON lines and for TensorBoard, rewritten whole so that resuming repeats no epoch."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from gazeops.models.files import write_atomically
+from gazeops.train import folder
+
+
+def write_logs(out: Path, history: list[dict[str, Any]]) -> None:
+    write_atomically(out / folder.METRICS, "".join(json.dumps(record) + "\n" for record in history).encode())
+    _write_events(out / folder.TENSORBOARD, history)
+
+
+def read_history(out: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (out / folder.METRICS).read_text().splitlines()]
+
+
+def _write_events(directory: Path, history: list[dict[str, Any]]) -> None:
+    from torch.utils.tensorboard import SummaryWriter
+
+    stale = list(directory.glob("events.out.tfevents.*"))
+    with SummaryWriter(str(directory)) as writer:
+        for record in history:
+            for key, value in record.items():
+                if key != "epoch" and value is not None:
+                    writer.add_scalar(key, value, record["epoch"])
+    for path in stale:
+        path.unlink()

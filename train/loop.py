@@ -1,0 +1,154 @@
+"""The training loop for one fold: epochs, validation and saving."""
+
+import signal
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from gazeops.errors import InputError
+from gazeops.models import save_model
+from gazeops.models.checkpoint import MODEL_FILE
+from gazeops.train import folder
+from gazeops.train.batches import images_of, mirror
+from gazeops.train.data import Crops
+from gazeops.train.evaluation import predict_rows
+from gazeops.train.logs import write_logs
+from gazeops.train.metrics import errors_deg
+from gazeops.train.schedule import Schedule
+from gazeops.train.signals import DeferredSignals, Stopped
+from gazeops.train.state import Position, State, save_state
+from gazeops.train.step import TrainStep
+from gazeops.train.world import World
+
+# Reading the loss makes the host wait for an accelerator, so there it is read only this often.
+STEPS_PER_CHECK = 20
+
+
+class Loop:
+    def __init__(
+        self, step: TrainStep, schedule: Schedule, crops: Crops, val: np.ndarray, world: World, out: Path
+    ) -> None:
+        self.step, self.schedule, self.crops, self.val = step, schedule, crops, val
+        self.world, self.out = world, out
+        self.model, self.settings = step.model, schedule.settings
+        self.saved_at = time.monotonic()
+
+    def run(self, position: Position) -> list[dict[str, Any]]:
+        """Train from `position` to the last epoch; returns one record for each epoch."""
+        with DeferredSignals() as signals:
+            while position.epoch < self.settings.epochs:
+                self._train_epoch(position, signals)
+                position = self._finish_epoch(position)
+                if stop := self._agree(signals, torch.zeros((), device=self.world.device))[1]:
+                    raise Stopped(stop)
+        return position.history
+
+    def _train_epoch(self, at: Position, signals: DeferredSignals) -> None:
+        device, steps = self.world.device, self.schedule.steps
+        rows, mirrored = self.schedule.epoch(at.epoch, self.world.rank)
+        chosen = torch.from_numpy(mirrored).to(device)
+        losses = torch.zeros((), device=device)
+        self.step.train_mode()
+        title = f"Epoch {at.epoch + 1}/{self.settings.epochs}"
+        with self.world.progress(title, steps, at.step) as advance:
+            clock = time.perf_counter()
+            for batch in self.crops.batches(rows[at.step :], pin=device.type == "cuda"):
+                at.waited_seconds += time.perf_counter() - clock
+                batch = batch.to(device)
+                if self.settings.mirror:
+                    batch = mirror(batch, chosen[at.step])
+                losses += self.step(images_of(batch), batch.angles, self.schedule.lr(at.epoch, at.step))
+                at.step += 1
+                advance()
+                if device.type == "cpu" or at.step % STEPS_PER_CHECK == 0 or at.step == steps:
+                    self._check(at, signals, losses)
+                now = time.perf_counter()
+                at.seconds, clock = at.seconds + now - clock, now
+
+    def _check(self, at: Position, signals: DeferredSignals, losses: torch.Tensor) -> None:
+        """Collect the losses since the last check, and save if it is time or a signal has come."""
+        loss, stop, due = self._agree(signals, losses)
+        losses.zero_()
+        if not np.isfinite(loss):
+            raise self._diverged(at, "the loss is")
+        at.loss_sum += loss
+        if stop or due:
+            self._save(at, with_model=not at.history)
+        if stop:
+            raise Stopped(stop)
+
+    def _agree(self, signals: DeferredSignals, losses: torch.Tensor) -> tuple[float, int, bool]:
+        """The mean loss, a signal that any process has had, and whether a save is due: alike in all."""
+        due = time.monotonic() - self.saved_at >= 60 * self.settings.checkpoint_minutes
+        number = signals.received
+        votes = torch.cat([losses[None], losses.new_tensor([number == signal.SIGINT, number > 0, due])])
+        loss, interrupted, stopped, any_due = self.world.sum(votes).tolist()
+        stop = signal.SIGINT if interrupted else signal.SIGTERM if stopped else 0
+        return loss / self.world.size, stop, any_due > 0
+
+    def _finish_epoch(self, at: Position) -> Position:
+        record: dict[str, Any] = {
+            "epoch": at.epoch + 1,
+            "loss": at.loss_sum / at.step,
+            "val_error_deg": self._validate(),
+            "lr": self.schedule.lr(at.epoch, at.step - 1),
+            "seconds": at.seconds,
+            "images_per_second": at.step * self.schedule.batch_size / at.seconds,
+            "data_wait_fraction": at.waited_seconds / at.seconds,
+        }
+        error = record["val_error_deg"]
+        if error is not None and not np.isfinite(error):
+            raise self._diverged(at, "the validation error is")
+        keep = (
+            error is None
+            or self.settings.keep == "last"
+            or all(error < r["val_error_deg"] for r in at.history)
+        )
+        after = Position(at.data_digest, at.epoch + 1, history=[*at.history, record])
+        self._save(after, with_model=keep)
+        self.world.on_main(lambda: write_logs(self.out, after.history))
+        self.world.say(
+            f"epoch {after.epoch}/{self.settings.epochs}  loss {record['loss']:.4f}"
+            + ("" if error is None else f"  val {error:.2f}°")
+            + f"  {record['images_per_second']:,.0f} images/s  {at.seconds:.0f} s"
+        )
+        return after
+
+    def _validate(self) -> float | None:
+        if not len(self.val):
+            return None
+        for buffer in self.model.buffers():  # each process has its own running statistics
+            self.world.copy_from_main(buffer)
+        with self.step.autocast():
+            predicted = predict_rows(self.model, self.crops, self.val, self.world, self.schedule.pass_size)
+        return float(errors_deg(predicted, self.crops.data.angles[self.val]).mean())
+
+    def _save(self, at: Position, with_model: bool) -> None:
+        self._require_finite_weights(at)
+
+        def write() -> None:
+            self.out.mkdir(exist_ok=True)
+            # The model goes first: a kill between the two then repeats these steps, and loses nothing.
+            if with_model:
+                self.model.origin["epoch"] = at.epoch
+                save_model(self.model, self.out / MODEL_FILE)
+            save_state(
+                self.out / folder.STATE, State(at, self.model.state_dict(), self.step.optimiser_state())
+            )
+
+        self.world.on_main(write)
+        self.saved_at = time.monotonic()
+
+    def _require_finite_weights(self, at: Position) -> None:
+        total = torch.stack([x.sum().float() for x in self.model.state_dict().values()]).sum()
+        if not self.world.sum(total).isfinite():
+            raise self._diverged(at, "the weights are")
+
+    def _diverged(self, at: Position, subject: str) -> InputError:
+        return InputError(
+            f"{subject} not finite at step {at.step} of epoch {at.epoch + 1}, so training has stopped. "
+            f"Whatever was saved in {self.out} is from before that. Try a lower --lr."
+        )

@@ -1,0 +1,84 @@
+"""A run's settings: defaults, overridden in turn by the data set, a checkpoint, a recipe and flags."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from gazeops.errors import InputError
+from gazeops.models import GazeModel
+from gazeops.models.options import ModelOptions, checked, options_of, refuse_unknown
+from gazeops.train.step import StepSettings
+
+HEADER = "# gazeops run settings, format 1. This file also works as a recipe.\n"
+
+
+class Settings(StepSettings):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    model: str
+    data: str
+    protocol: str | None = None
+    fold: str | None = None
+    allow_shared_people: bool = False
+    pretrained_trunk: bool = True
+    init: str | None = None
+    epochs: int = Field(20, ge=1)
+    batch_size: int = Field(16, ge=1)
+    lr: float = Field(2e-4, gt=0)
+    schedule: Literal["cosine", "constant", "step"] = "cosine"
+    warmup_epochs: float = Field(0.5, ge=0)
+    decay_epoch: int = Field(60, ge=0)
+    decay_factor: float = Field(0.5, gt=0)
+    mirror: bool = True
+    keep: Literal["best", "last"] = "best"
+    seed: int = Field(0, ge=0, lt=2**63)
+    checkpoint_minutes: float = Field(10.0, ge=0)
+
+
+BINS_BY_DATA = {
+    "rtgene": {"bins": 60, "bin_width_deg": 3.0},
+    "mpiifacegaze": {"bins": 28, "bin_width_deg": 3.0},
+}
+LOSS_OPTIONS = ("regression", "beta")
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings
+    options: ModelOptions
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Config":
+        """Sort one flat mapping into training settings and model options, and check both."""
+        if "model" not in values:
+            raise InputError("say what to train, with --model or --recipe")
+        kind = options_of(values["model"])
+        refuse_unknown(values, [*Settings.model_fields, *kind.model_fields])
+        if "data" not in values:
+            raise InputError("say what to train on, with --data PATH or --data generated")
+        return cls(
+            checked(Settings, {key: value for key, value in values.items() if key in Settings.model_fields}),
+            checked(kind, {key: value for key, value in values.items() if key in kind.model_fields}),
+        )
+
+    def flat(self) -> dict[str, Any]:
+        values = self.settings.model_dump(exclude_none=True) | self.options.model_dump()
+        return {"model": values["model"], "data": values["data"]} | values
+
+    def toml(self) -> str:
+        # JSON writes strings, numbers and booleans as TOML reads them.
+        lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in self.flat().items())
+        return HEADER + "".join(lines)
+
+
+def with_defaults(given: Mapping[str, Any], data_family: str, start: GazeModel | None) -> Config:
+    """Fill in what the user left open, from the data set and from the checkpoint that the run starts at."""
+    name = given["model"]
+    defaults: dict[str, Any] = dict(BINS_BY_DATA.get(data_family, {}))
+    if start is not None:
+        defaults |= start.options.model_dump(exclude=None if start.name == name else set(LOSS_OPTIONS))
+    known = options_of(name).model_fields
+    return Config.of({key: value for key, value in defaults.items() if key in known} | dict(given))

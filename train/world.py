@@ -1,0 +1,103 @@
+"""The device that this process works on and, under torchrun, the other processes."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
+from torch import Tensor
+
+from gazeops.errors import InputError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    quiet: bool = False
+
+    def say(self, text: str) -> None:
+        if self.rank == 0 and not self.quiet:
+            print(text, flush=True)
+
+    @contextlib.contextmanager
+    def progress(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
+        """A bar on the terminal; yields the function that advances it."""
+        console = Console(stderr=True)
+        hidden = self.rank > 0 or self.quiet or not console.is_terminal
+        columns = (*Progress.get_default_columns(), TimeElapsedColumn())
+        with Progress(*columns, console=console, transient=True, disable=hidden) as bar:
+            task = bar.add_task(title, total=total, completed=done)
+            yield lambda: bar.advance(task)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Add up all processes' tensors, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def copy_from_main(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            dist.broadcast(tensor, 0)
+
+    def on_main(self, job: Callable[[], T]) -> T:
+        """Run `job` in the first process, and give all of them its result or its error.
+
+        Only that process touches the run's folder, so machines need not share a disk.
+        """
+        if self.size == 1:
+            return job()
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome[0] = job()
+            except (InputError, OSError) as error:
+                outcome[0] = error
+        dist.broadcast_object_list(outcome, 0)
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]
+
+
+@contextlib.contextmanager
+def join_world(device: str | torch.device | None = None, quiet: bool = False) -> Iterator[World]:
+    size = int(os.environ["WORLD_SIZE"]) if "LOCAL_RANK" in os.environ else 1
+    chosen = _choose_device(device, size)
+    with torch.cuda.device(chosen if chosen.type == "cuda" else -1):
+        if size == 1:
+            yield World(chosen, quiet=quiet)
+            return
+        dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
+        try:
+            yield World(chosen, dist.get_rank(), size, quiet)
+        finally:
+            dist.destroy_process_group()
+
+
+def _choose_device(name: str | torch.device | None, processes: int) -> torch.device:
+    if name is None or name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise InputError(f"{name!r} is not a device; try cpu, cuda or cuda:1") from None
+    if device.type == "cuda":
+        if device.index is not None and processes > 1:
+            raise InputError(
+                "under torchrun each process takes its own GPU: pass --device cuda, with no number"
+            )
+        index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+        if index >= torch.cuda.device_count():
+            raise InputError(f"there is no cuda:{index}; PyTorch sees {torch.cuda.device_count()} GPUs")
+        return torch.device("cuda", index)
+    if device.type != "cpu" and not (device.type == "mps" and torch.backends.mps.is_available()):
+        raise InputError(f"the device {device} is not available; try cpu or cuda")
+    return device
