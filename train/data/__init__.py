@@ -1,6 +1,5 @@
 """Gaze data sets: recognise and read them, split them into folds, and serve their crops from a cache."""
 
-from gazeops.train.data.cutting import Framing
 from gazeops.train.data.dataset import Dataset, Subset
 from gazeops.train.data.loader import Batch, Crops, load_crops
 from gazeops.train.data.protocols import PROTOCOLS, Fold, make_folds
@@ -12,7 +11,6 @@ __all__ = [
     "Crops",
     "Dataset",
     "Fold",
-    "Framing",
     "Subset",
     "load_crops",
     "make_folds",

@@ -20,12 +20,11 @@ from pathlib import Path
 
 import numpy as np
 from filelock import FileLock, Timeout
-from rich.console import Console
-from rich.progress import Progress
 
 from gazeops.errors import InputError
-from gazeops.train.data.cutting import EYE_SIZE
+from gazeops.models.preprocess import EYE_SIZE
 from gazeops.train.data.dataset import Dataset, Source
+from gazeops.train.data.workers import cores, progress_bar
 
 VERSION = 1  # raise it when a reader or the cutting gives other pixels
 KEEP_SECONDS = 30 * 24 * 3600
@@ -36,10 +35,6 @@ FOLDER_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")
 def cache_root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gazeops")
     return Path(os.environ.get("GAZEOPS_CACHE") or default).expanduser() / "crops"
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class RowFile:
@@ -69,7 +64,7 @@ def open_cache(data: Dataset, size: int, eyes: bool, rows: np.ndarray) -> list[R
         shapes["eyes"] = (2, EYE_SIZE, EYE_SIZE)
     origin = str(data.path.resolve()) if data.path else ""
     slot = hashlib.sha256(repr((origin or len(data), size, eyes)).encode()).hexdigest()[:16]
-    folder = cache_root() / f"{slot}-{state_of(data.source)}"
+    folder = cache_root() / f"{slot}-{state_of(data.source, eyes)}"
     try:
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds people's faces
         with lock_of(folder):
@@ -91,11 +86,11 @@ def lock_of(folder: Path) -> FileLock:
     return FileLock(folder.parent / "locks" / folder.name[:2], is_singleton=True)
 
 
-def state_of(source: Source) -> str:
+def state_of(source: Source, eyes: bool) -> str:
     digest = hashlib.sha256(f"{VERSION} {type(source).__name__}".encode())
     for value in vars(source).values():
         digest.update(value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode())
-    for file in source.files():
+    for file in source.files(eyes):
         # A missing file is reported, with its line, if its row is wanted.
         with suppress(OSError):
             stat = os.stat(file)
@@ -156,12 +151,9 @@ def fill(data: Dataset, folder: Path, shapes: dict[str, tuple[int, ...]], rows: 
             if eyes is not None:
                 write("eyes", eyes, row)
 
-        console = Console(stderr=True)
-        progress = stack.enter_context(
-            Progress(console=console, transient=True, disable=not console.is_terminal)
-        )
-        task = progress.add_task(f"Decoding {len(missing):,} images", total=len(missing))
-        pool = ThreadPoolExecutor(cores())  # OpenCV releases the GIL
+        progress = stack.enter_context(progress_bar())
+        task = progress.add_task("Decoding images", total=len(missing))
+        pool = ThreadPoolExecutor(cores())
         stack.callback(pool.shutdown, cancel_futures=True)
         for start in range(0, len(missing), ROWS_PER_COMMIT):
             chunk = missing[start : start + ROWS_PER_COMMIT].tolist()

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,21 +9,12 @@ import cv2
 import numpy as np
 
 from gazeops.errors import InputError
+from gazeops.models.preprocess import EYE_SIZE
 
-EYE_SIZE = 56
 EYE_WIDTH = 0.3  # of the face crop's side
 STRIP_ASPECT = 36 / 60  # height over width of the eye strips that the public data sets use
 
 Numbers = Sequence[float] | np.ndarray
-
-
-@dataclass(frozen=True)
-class Framing:
-    """How a model's training crops were made. Prediction has to make them the same way."""
-
-    crop_size: int
-    camera_normalised: bool = False
-    eye_aspect: float = 1.0  # height over width of the region that an eye crop shows
 
 
 class Cut(NamedTuple):
@@ -89,7 +79,8 @@ def finish_eye(region: np.ndarray | None) -> np.ndarray:
 
 
 def cut_eye(image: np.ndarray, centre: Numbers, width: float, aspect: float) -> np.ndarray:
-    return finish_eye(cut_region(image, centre, (width, width * aspect), EYE_SIZE))
+    seen = np.isfinite(centre).all()
+    return finish_eye(cut_region(image, centre, (width, width * aspect), EYE_SIZE) if seen else None)
 
 
 def cut_photo(

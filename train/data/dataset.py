@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gazeops.errors import InputError
-from gazeops.train.data.cutting import Cut, Framing
+from gazeops.models import Framing
+from gazeops.train.data.cutting import Cut
 
 SPLITS = ("train", "val", "test")
 
@@ -30,7 +31,7 @@ class Source(ABC):
         """The row's image, as the labels call it."""
 
     @abstractmethod
-    def files(self) -> Iterable[str]:
+    def files(self, eyes: bool) -> Iterable[str]:
         """Every file whose content decides a crop."""
 
     @abstractmethod

@@ -1,9 +1,7 @@
 """Batches of uint8 crops from the cache. The caller chooses the rows: order, sharding and resume."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +10,9 @@ from torch import Tensor
 from gazeops.errors import InputError
 from gazeops.train.data.cache import RowFile, open_cache
 from gazeops.train.data.dataset import Dataset
+from gazeops.train.data.workers import map_ahead
 
 Rows = np.ndarray | Tensor | Sequence[int]
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class Batch(NamedTuple):
@@ -81,20 +78,3 @@ def load_crops(data: Dataset, size: int, eyes: bool = False, rows: Rows | None =
         raise InputError(f"this model needs the eyes, and {data.path} does not locate them. {advice}.")
     wanted = np.arange(len(data)) if rows is None else np.asarray(rows).astype(np.int64)
     return Crops(data, open_cache(data, size, eyes, wanted), wanted)
-
-
-def map_ahead(
-    function: Callable[[Item], Result], items: Iterable[Item], ahead: int, threads: int = 1
-) -> Iterator[Result]:
-    """`map` on other threads, in order and never more than `ahead` results in front of the consumer."""
-    pool = ThreadPoolExecutor(threads)
-    pending: deque[Future[Result]] = deque()
-    try:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > ahead:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -91,7 +91,7 @@ def three_folds(data: Dataset) -> list[Fold]:
 
 
 def refuse_shared_people(data: Dataset, fold: Fold) -> None:
-    if data.person[0]:
+    if (data.person != "").all():
         kind, labels = "person", data.person
     else:
         kind, labels = "image", np.array([data.name(row) for row in range(len(data))])

@@ -24,7 +24,7 @@ class Portraits(Source):
     def name(self, row: int) -> str:
         return f"generated/{row:06d}"
 
-    def files(self) -> list[str]:
+    def files(self, eyes: bool) -> list[str]:
         return [portrait.__file__]  # the drawing code stands where other sets have image files
 
     def largest_side(self) -> int:

@@ -50,7 +50,7 @@ class Photos(Source):
     def name(self, row: int) -> str:
         return self.images[row]
 
-    def files(self) -> Iterator[str]:
+    def files(self, eyes: bool) -> Iterator[str]:
         return (os.path.join(self.root, image) for image in self.images)
 
     def largest_side(self) -> int:

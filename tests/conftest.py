@@ -1,0 +1,20 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    """Keeps the tests' crops out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GAZEOPS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def photos():
+    """A folder of real face photos with a labels.csv."""
+    if not os.environ.get("GAZEOPS_TEST_PHOTOS"):
+        pytest.skip("GAZEOPS_TEST_PHOTOS is not set")
+    return Path(os.environ["GAZEOPS_TEST_PHOTOS"])
