@@ -9,10 +9,14 @@ import typer
 
 def data(
     path: Annotated[str, typer.Argument(help="A data set's folder, a CSV file, or 'generated'.")],
-    json_file: Annotated[Path | None, typer.Option("--json", help="Also write the counts to this file.")] = None,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", help="Also write the counts to this file.")
+    ] = None,
     sheet: Annotated[
         Path | None,
-        typer.Option(help="Where to write the sheet of samples, as PNG. Default: a new gazeops-samples*.png."),
+        typer.Option(
+            help="Where to write the sheet of samples, as PNG. Default: a new gazeops-samples*.png."
+        ),
     ] = None,
     check: Annotated[bool, typer.Option(help="Decode every image, to find missing and damaged ones.")] = True,
 ) -> None:

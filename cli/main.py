@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from gazeops.cli import train
+from gazeops.cli import data, predict, train
 from gazeops.errors import InputError
 
 app = typer.Typer(
@@ -15,6 +15,8 @@ app = typer.Typer(
 )
 app.command("train")(train.train)
 app.command("eval")(train.evaluate)
+app.command("data")(data.data)
+app.command("export")(predict.export)
 
 
 def main() -> None:

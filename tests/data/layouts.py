@@ -21,9 +21,16 @@ CAMERA = np.array([[900.0, 0, 160], [0, 900, 120], [0, 0, 1]])
 def samples(person, rows, gaze):
     """Each row's number, angles, 224-pixel face and eye centres."""
     for row in range(rows):
-        angles = np.random.default_rng([person, row]).uniform(-0.5, 0.5, 2) if gaze is None else np.array(gaze)
+        angles = (
+            np.random.default_rng([person, row]).uniform(-0.5, 0.5, 2) if gaze is None else np.array(gaze)
+        )
         image, eyes = portrait.draw(person, row, angles)
-        yield row, angles, cv2.resize(image, (224, 224), interpolation=cv2.INTER_AREA), eyes * 224 / portrait.SIDE
+        yield (
+            row,
+            angles,
+            cv2.resize(image, (224, 224), interpolation=cv2.INTER_AREA),
+            eyes * 224 / portrait.SIDE,
+        )
 
 
 def save(path, rgb):
@@ -38,7 +45,9 @@ def save_lines(path, lines):
 
 def save_crops(root, names, face, eyes):
     """The face, then the eye on the image's left, then the other."""
-    for name, image in zip(names, [face, *(cv2.getRectSubPix(face, (60, 36), at) for at in eyes)], strict=True):
+    for name, image in zip(
+        names, [face, *(cv2.getRectSubPix(face, (60, 36), at) for at in eyes)], strict=True
+    ):
         save(root / name.replace("\\", "/"), image)
 
 
@@ -77,7 +86,9 @@ def gazehub_gaze360(root: Path, rows=4, gaze=None):
             names = [f"{split}/{part}/{len(files[split])}.jpg" for part in ("Face", "Left", "Right")]
             save_crops(root / "Image", names, face, eyes)
             origin = f"rec_{person:03d}/head/000000/{row:06d}.jpg"
-            files[split].append(" ".join([*names, origin, commas(vector(*angles) * (-1, -1, 1)), commas(angles)]))
+            files[split].append(
+                " ".join([*names, origin, commas(vector(*angles) * (-1, -1, 1)), commas(angles)])
+            )
     for split, lines in files.items():
         save_lines(root / f"Label/{split}.label", lines)
     return root
@@ -124,7 +135,10 @@ def gazehub_ethxgaze(root: Path, rows=4, gaze=None):
             save(root / "Image/train" / name, face)
             lines.append(f"{name} {commas(angles[::-1])} 0.1,0.2 {name} 1 {row} 1,0,0,0,1,0,0,0,1")
     save_lines(root / "Label/train.label", lines)
-    hidden = ["face head origin cam_index frame_index normmat", "subject0009/0.jpg 0,0 subject0009/0.jpg 1 0 1"]
+    hidden = [
+        "face head origin cam_index frame_index normmat",
+        "subject0009/0.jpg 0,0 subject0009/0.jpg 1 0 1",
+    ]
     save_lines(root / "Label/test.label", hidden)
     return root
 
@@ -173,7 +187,9 @@ def raw_mpii(root: Path, rows=4, gaze=None):
             corners = [(x + 48 + reach, y + 8) for x, y in eyes for reach in (-20, 20)]
             target = centre + 500 * vector(yaw, pitch)
             numbers = [0, 0, *np.ravel(corners), 140, 180, 180, 180, 0, 0, 0, *centre, *centre, *target]
-            lines.append(f"day01/{row:04d}.jpg {' '.join(map(str, numbers))} {'right' if row % 2 else 'left'}")
+            lines.append(
+                f"day01/{row:04d}.jpg {' '.join(map(str, numbers))} {'right' if row % 2 else 'left'}"
+            )
         save_lines(folder / f"{folder.name}.txt", lines)
         (folder / "Calibration").mkdir()
         savemat(folder / "Calibration/Camera.mat", {"cameraMatrix": CAMERA, "distCoeffs": np.zeros(5)})

@@ -110,7 +110,7 @@ def test_ethxgaze_holds_out_people_because_its_test_labels_are_hidden(tmp_path):
 
 def test_mpii_normalisation_undoes_the_cameras_turn_and_the_heads_distance(tmp_path):
     """A head off the axis, rolled and near: the labels and landmarks are those that a facing camera sees."""
-    turn = Rotation.from_euler("xyz", (0.08, -0.1, 0.3))
+    turn = Rotation.from_euler("xyz", (-0.08, -0.05, 0.3))
     head = turn * Rotation.from_euler("yx", (0.3, 0))
     centre = turn.apply((0, 0, 450))
     corners = turn.apply([(x, -20, 450) for x in (-45, -15, 15, 45)]) @ layouts.CAMERA.T
@@ -121,7 +121,9 @@ def test_mpii_normalisation_undoes_the_cameras_turn_and_the_heads_distance(tmp_p
     (tmp_path / "p00/Calibration").mkdir()
     savemat(tmp_path / "p00/Calibration/Camera.mat", {"cameraMatrix": layouts.CAMERA})
     photo = np.zeros((240, 320, 3), np.uint8)
-    layouts.save(tmp_path / "p00/a.png", cv2.circle(photo, pixels[2:4].round().astype(int), 3, (255,) * 3, -1))
+    layouts.save(
+        tmp_path / "p00/a.png", cv2.circle(photo, pixels[2:4].round().astype(int), 3, (255,) * 3, -1)
+    )
 
     data = open_dataset(tmp_path)
     np.testing.assert_allclose(data.angles[0], GAZE, atol=1e-6)

@@ -61,7 +61,9 @@ def print_summary(summary: dict[str, Any]) -> None:
         table.add_row(f"{index}: {name}", *(f"{parts[part]:,}" for part in SPLITS))
     console.print(table)
     for name, subset in summary["subsets"].items():
-        console.print(f"Subset {name} ({subset['rule']}): {subset['count']:,} faces, {subset['test']:,} in test")
+        console.print(
+            f"Subset {name} ({subset['rule']}): {subset['count']:,} faces, {subset['test']:,} in test"
+        )
     if people := [f"{name} ({faces:,})" for name, faces in summary["people"].items()]:
         more = ", ... (--json lists them all)" if len(people) > PEOPLE_SHOWN else ""
         console.print(f"People: {len(people):,}. {', '.join(people[:PEOPLE_SHOWN])}{more}")

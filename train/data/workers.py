@@ -1,4 +1,4 @@
-"""Threads and progress bars for work on many images. OpenCV and NumPy release the GIL, so threads are enough."""
+"""Threads and progress bars for work on many images. OpenCV and NumPy release the GIL."""
 
 import os
 from collections import deque

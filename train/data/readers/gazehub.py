@@ -51,7 +51,9 @@ def read(path: Path) -> Dataset:
                     continue
                 seen.add(row.face)
             train_only = family == "rtgene" and ("inpainted" in row.face or not testable[file])
-            labels.add(label_file, row.line, row.angles, person_of(family, file, row), splits[file], train_only)
+            labels.add(
+                label_file, row.line, row.angles, person_of(family, file, row), splits[file], train_only
+            )
             source.faces.append(prefix + row.face.removeprefix(prefix))
             if row.eyes:
                 # RT-GENE names the eyes from the person's side.

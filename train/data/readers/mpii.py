@@ -89,7 +89,7 @@ def read(root: Path) -> Dataset:
     rows_note = (
         f"The rows are those of {lists}."
         if lists
-        else "All rows are used. For the standard 3,000 a person, copy MPIIGaze's Evaluation Subset folder here."
+        else "All rows are used. For the standard 3,000 a person, add MPIIGaze's Evaluation Subset folder."
     )
     source = NormalisedFaces(
         str(root.resolve()), images, np.concatenate(warps), np.concatenate(corners), np.array(mirrored)
@@ -128,9 +128,11 @@ def listed(file: Path, samples: list[Sample]) -> Iterator[Sample]:
         yield by_image[image]._replace(mirrored=is_right_eye(fields[-1], file, line))
 
 
-@np.errstate(invalid="ignore", divide="ignore")  # a degenerate row gets NaN angles, and is refused by its line
+@np.errstate(
+    invalid="ignore", divide="ignore"
+)  # a degenerate row gets NaN angles, and is refused by its line
 def normalise(numbers: np.ndarray, camera: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Warps to a camera that faces each head, level with it and at a fixed distance; and the gaze seen there."""
+    """Warps to a camera that faces each head squarely from a fixed distance, and the gaze seen there."""
     centre = numbers[:, FACE_CENTRE]
     distance = np.linalg.norm(centre, axis=1, keepdims=True)
     head_x = np.array([cv2.Rodrigues(vector)[0][:, 0] for vector in numbers[:, HEAD_ROTATION]])

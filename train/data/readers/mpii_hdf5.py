@@ -51,7 +51,9 @@ class PackedFaces(Source):
         file, index = self.places[row]
         with arrays_of(file) as (faces, _):
             planes = faces[index]
-        return Cut(cut_face(np.ascontiguousarray(planes[::-1].transpose(1, 2, 0), np.uint8), None, size), None)
+        return Cut(
+            cut_face(np.ascontiguousarray(planes[::-1].transpose(1, 2, 0), np.uint8), None, size), None
+        )
 
 
 def read(root: Path) -> Dataset:
@@ -59,8 +61,15 @@ def read(root: Path) -> Dataset:
     for path in sorted(root.resolve().glob("p[0-9][0-9].mat")):
         file = str(path)
         with arrays_of(file) as (faces, values):
-            if faces.ndim != 4 or values.ndim != 2 or faces.shape[:2] != (len(values), 3) or values.shape[1] < 2:
-                raise InputError(f"{file}: faces of shape {faces.shape} do not fit labels of shape {values.shape}")
+            if (
+                faces.ndim != 4
+                or values.ndim != 2
+                or faces.shape[:2] != (len(values), 3)
+                or values.shape[1] < 2
+            ):
+                raise InputError(
+                    f"{file}: faces of shape {faces.shape} do not fit labels of shape {values.shape}"
+                )
             source.side = max(source.side, faces.shape[-1])
             for index, (pitch, yaw) in enumerate(values[:, :2].tolist()):
                 labels.add(file, index + 1, (yaw, pitch), path.stem)

@@ -38,4 +38,6 @@ class ReadyCrops(Source):
         face = cut_face(read_image(os.path.join(self.root, self.faces[row])), None, size)
         if not eyes:
             return Cut(face, None)
-        return Cut(face, np.stack([finish_eye(read_image(os.path.join(self.root, e))) for e in self.eyes[row]]))
+        return Cut(
+            face, np.stack([finish_eye(read_image(os.path.join(self.root, e))) for e in self.eyes[row]])
+        )

@@ -47,5 +47,7 @@ def rows_of(file: Path) -> Iterator[tuple[int, int, list[float]]]:
     for line, fields in fields_of(file):
         match = ROW.fullmatch("".join(fields))
         if not match:
-            raise InputError(f"{place(file, line)}: expected index, [head yaw, pitch], [gaze yaw, pitch], time")
+            raise InputError(
+                f"{place(file, line)}: expected index, [head yaw, pitch], [gaze yaw, pitch], time"
+            )
         yield line, int(match[1]), [number(text, "the gaze", file, line) for text in match.groups()[1:]]
