@@ -113,7 +113,7 @@ def test_mpii_normalisation_undoes_the_cameras_turn_and_the_heads_distance(tmp_p
     turn = Rotation.from_euler("xyz", (-0.08, -0.05, 0.3))
     head = turn * Rotation.from_euler("yx", (0.3, 0))
     centre = turn.apply((0, 0, 450))
-    corners = turn.apply([(x, -20, 450) for x in (-45, -15, 15, 45)]) @ layouts.CAMERA.T
+    corners = turn.apply([(x, -21, 450) for x in (-45, -15, 15, 45)]) @ layouts.CAMERA.T
     target = centre + turn.apply(300 * layouts.vector(*GAZE))
     pixels = (corners[:, :2] / corners[:, 2:]).ravel()
     numbers = [0, 0, *pixels, 0, 0, 0, 0, *head.as_rotvec(), *centre, *centre, *target]
@@ -128,11 +128,11 @@ def test_mpii_normalisation_undoes_the_cameras_turn_and_the_heads_distance(tmp_p
     data = open_dataset(tmp_path)
     np.testing.assert_allclose(data.angles[0], GAZE, atol=1e-6)
     # 960 / 600 pixels a millimetre, about the centre (112, 112).
-    expected = [(40, 80), (88, 80), (136, 80), (184, 80)]
+    expected = [(x, 78.4) for x in (40, 88, 136, 184)]
     np.testing.assert_allclose(data.source.eye_corners[0].reshape(4, 2), expected, atol=1e-6)
     face, eyes = data.cut(0, 224, eyes=True)
-    np.testing.assert_allclose(np.argwhere(face[..., 0] > 128).mean(axis=0), (80, 88), atol=1)
-    np.testing.assert_array_equal(eyes[0], finish_eye(face[59:102, 28:100]))
+    np.testing.assert_allclose(np.argwhere(face[..., 0] > 128).mean(axis=0), (78.4, 88), atol=1)
+    np.testing.assert_array_equal(eyes[0], finish_eye(face[57:100, 28:100]))
 
 
 def test_mpii_takes_its_rows_and_mirroring_from_the_evaluation_lists(tmp_path):
