@@ -1,4 +1,4 @@
-// What every CPU kernel needs around its loops: dtype dispatch, threads and scratch memory.
+// What every CPU kernel needs around its loops: threads and scratch memory.
 #pragma once
 
 #include <sys/mman.h>
@@ -9,18 +9,6 @@
 #include "cpu/vec.h"
 
 namespace gazeops::cpu {
-
-// Calls body(T{}) with the element type of a tensor that sizes_of() has accepted.
-template <typename Body>
-void dispatch(ScalarType type, const Body& body) {
-  if (type == ScalarType::Float) {
-    body(float{});
-  } else if (type == ScalarType::BFloat16) {
-    body(BFloat16{});
-  } else {
-    body(Half{});
-  }
-}
 
 // Asks for huge pages under a large tensor that is about to be written, as NumPy does for its arrays.
 // Faulting fresh memory in 4 KiB at a time costs more than most kernels' arithmetic.

@@ -2,9 +2,6 @@
 // Arithmetic, comparisons and `?:` come from the GCC and Clang vector extensions.
 #pragma once
 
-#include <torch/headeronly/util/BFloat16.h>
-#include <torch/headeronly/util/Half.h>
-
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -15,12 +12,11 @@
 #include <immintrin.h>
 #endif
 
+#include "elements.h"
+
 #define GAZEOPS_INLINE inline __attribute__((always_inline))
 
 namespace gazeops::cpu {
-
-using torch::headeronly::BFloat16;
-using torch::headeronly::Half;
 
 #if defined(__AVX512F__)
 constexpr int kLanes = 16;
@@ -37,7 +33,6 @@ using ShortVec = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-constexpr int64_t ceil_div(int64_t n, int64_t step) { return (n + step - 1) / step; }
 constexpr int64_t round_up(int64_t n, int64_t step = kLanes) { return ceil_div(n, step) * step; }
 
 GAZEOPS_INLINE Vec splat(float x) { return x - Vec{}; }

@@ -1,5 +1,6 @@
 """Strip pooling and gating in plain PyTorch: the specification of the kernels."""
 
+import torch
 from torch import Tensor
 
 
@@ -7,5 +8,16 @@ def pool(x: Tensor) -> tuple[Tensor, Tensor]:
     return x.mean(3), x.mean(2)
 
 
-def gate(x: Tensor, rows: Tensor, cols: Tensor) -> Tensor:
-    return x * (rows[..., None] + cols[..., None, :]).sigmoid()
+def gate(x: Tensor, rows: Tensor, cols: Tensor, product: bool, skip: float) -> Tensor:
+    rows, cols = rows[..., None], cols[..., None, :]
+    gated = x * cols * rows if product else x * (rows + cols).sigmoid()
+    return gated + skip * x if skip else gated
+
+
+def map_gate(x: Tensor, logits: Tensor) -> Tensor:
+    return x * logits.sigmoid()
+
+
+def relu(rows: Tensor, cols: Tensor, channels_last: bool) -> Tensor:
+    out = (rows[..., None] + cols[..., None, :]).relu()
+    return out.contiguous(memory_format=torch.channels_last) if channels_last else out.contiguous()

@@ -1,0 +1,54 @@
+"""Serves kernel calls from the libraries named on the command line, in a process under AddressSanitizer.
+
+It never imports gazeops, whose CPU kernels would take the same places in torch's dispatcher.
+"""
+
+import pickle
+import sys
+
+import torch
+
+
+def pack(x):
+    """The bytes from a tensor's first element to its last, and how the tensor lies in them."""
+    span = x.numel() and 1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+    data = x.detach().as_strided((span,), (1,)).view(torch.uint8).numpy()
+    return {
+        "data": data,
+        "dtype": x.dtype,
+        "shape": x.shape,
+        "strides": x.stride(),
+        "skew": x.data_ptr() % 16,
+    }
+
+
+def unpack(data, dtype, shape, strides, skew):
+    """The tensor again, as misaligned as it was, in an allocation that ends where it does."""
+    memory = torch.empty(skew + len(data), dtype=torch.uint8)
+    memory.numpy()[skew:] = data
+    return memory.view(dtype).as_strided(shape, strides, skew // dtype.itemsize)
+
+
+def call(name, packed):
+    kernel = getattr(torch.ops.gazeops_kernels, name).default
+    arguments = [unpack(**x) if isinstance(x, dict) else x for x in packed]
+    kernel(*arguments)
+    pairs = enumerate(zip(arguments, kernel._schema.arguments, strict=True))
+    return {i: pack(x) for i, (x, declared) in pairs if declared.is_write and x is not None}
+
+
+def serve():
+    torch.set_num_threads(1)
+    for library in sys.argv[1:]:
+        torch.ops.load_library(library)
+    while sys.stdin.buffer.peek():
+        try:
+            reply = call(*pickle.load(sys.stdin.buffer))
+        except RuntimeError as error:
+            reply = error
+        pickle.dump(reply, sys.stdout.buffer)
+        sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    serve()
