@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gazeops.models.base import GazeModel, GazeOutput, Head
-from gazeops.models.fusion import AGGREGATIONS, EYE_FUSIONS
+from gazeops.models.fusion import AGGREGATIONS, EYE_FUSIONS, split_batch
 from gazeops.models.losses import supervised_l1
 from gazeops.models.options import CTAOptions
 from gazeops.models.preprocess import EyeInput, FaceInput
@@ -59,8 +59,9 @@ class CTANet(GazeModel):
         return self.face_conv(F.interpolate(patches, (self.map_size, self.map_size), mode="bilinear"))
 
     def _eye_map(self, eyes: Tensor) -> Tensor:
-        used = eyes if self.eye_count == 2 else eyes.chunk(2)[0]
-        return self.eye_projection(torch.cat(self.eye_fusion(self.trunk(used)).chunk(self.eye_count), 1))
+        used = eyes if self.eye_count == 2 else split_batch(eyes, 2)[0]
+        fused = self.eye_fusion(self.trunk(used))
+        return self.eye_projection(torch.cat(split_batch(fused, self.eye_count), 1))
 
 
 class SerialCTANet(GazeModel):
@@ -81,7 +82,7 @@ class SerialCTANet(GazeModel):
         self, face: Tensor, left_eye: Tensor | None = None, right_eye: Tensor | None = None
     ) -> GazeOutput:
         images = torch.cat([self.face_input(face), self.eye_input(left_eye, right_eye).expand(-1, 3, -1, -1)])
-        stacked = torch.cat(self.projection(self.trunk(images)).chunk(3), 2)
+        stacked = torch.cat(split_batch(self.projection(self.trunk(images)), 3), 2)
         angles = self.head(self.vit(stacked.flatten(2).transpose(1, 2))[:, 0])
         return GazeOutput(angles, angles[:, None])
 

@@ -8,6 +8,11 @@ from torch import Tensor, nn
 from gazeops.models.gates import ChannelAttention, SpatialAttention
 
 
+def split_batch(x: Tensor, parts: int) -> tuple[Tensor, ...]:
+    """`x.chunk(parts)`, in the form that leaves the batch size open under `torch.export`."""
+    return x.unflatten(0, (parts, x.shape[0] // parts)).unbind()
+
+
 class ACFusion(nn.Module):
     """Attention cross fusion on [2B, C, H, W], left eyes first. Both eyes share its weights."""
 
@@ -18,7 +23,7 @@ class ACFusion(nn.Module):
         self.second = second
 
     def forward(self, eyes: Tensor) -> Tensor:
-        left, right = eyes.chunk(2)
+        left, right = split_batch(eyes, 2)
         return eyes + self.second(self.conv(self.first(eyes) * torch.cat([right, left])).relu())
 
 
