@@ -15,4 +15,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(gazeops_kernels, m) {
   m.def("strip_relu_backward(Tensor grad, Tensor rows, Tensor cols, Tensor(a!) row_out, Tensor(b!) col_out) -> ()");
   m.def("map_gate(Tensor x, Tensor logits, Tensor? row_grad, Tensor? col_grad, Tensor(a!) out) -> ()");
   m.def("map_gate_backward(Tensor grad, Tensor x, Tensor logits, Tensor(a!) out) -> ()");
+  // For the CPU only.
+  m.def(
+      "strip_branch(Tensor strip, Tensor weight, Tensor scale, Tensor shift, bool live, float eps, Tensor? mix, "
+      "Tensor? bias, Tensor(a!) out, Tensor(b!) mean, Tensor(c!) variance, Tensor(d!) convolved) -> ()");
+  m.def(
+      "strip_branch_backward(Tensor grad, Tensor strip, Tensor weight, Tensor scale, Tensor shift, bool live, "
+      "float eps, Tensor? mix, Tensor mean, Tensor variance, Tensor convolved, Tensor(a!)? strip_grad, "
+      "Tensor(b!)? weight_grad, Tensor(c!)? mix_grad, Tensor(d!) scale_grad, Tensor(e!) shift_grad, "
+      "Tensor(f!) bias_grad) -> ()");
 }

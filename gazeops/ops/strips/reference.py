@@ -1,6 +1,7 @@
 """Strip pooling and gating in plain PyTorch: the specification of the kernels."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -21,3 +22,19 @@ def map_gate(x: Tensor, logits: Tensor) -> Tensor:
 def relu(rows: Tensor, cols: Tensor, channels_last: bool) -> Tensor:
     out = (rows[..., None] + cols[..., None, :]).relu()
     return out.contiguous(memory_format=torch.channels_last) if channels_last else out.contiguous()
+
+
+def branch(
+    strip: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    eps: float,
+    mix: Tensor | None,
+    bias: Tensor | None,
+) -> Tensor:
+    out = F.conv1d(strip.to(weight.dtype), weight.flatten(2), padding=1)
+    out = F.batch_norm(out, mean, variance, scale, shift, training=mean is None, eps=eps)
+    return (out if mix is None else F.conv1d(out, mix.flatten(2), bias)).to(strip.dtype)
