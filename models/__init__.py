@@ -3,5 +3,6 @@
 from gazeops.models.base import Framing, GazeModel, GazeOutput
 from gazeops.models.checkpoint import load_model, save_model
 from gazeops.models.create import create_model
+from gazeops.models.inference import Inference
 
-__all__ = ["Framing", "GazeModel", "GazeOutput", "create_model", "load_model", "save_model"]
+__all__ = ["Framing", "GazeModel", "GazeOutput", "Inference", "create_model", "load_model", "save_model"]

@@ -1,0 +1,53 @@
+"""The fastest way from crops to angles, and the choice of precision that training shares."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from gazeops.models.base import GazeModel
+from gazeops.models.replay import Replayed
+
+Precision = Literal["auto", "float32", "bfloat16"]
+
+
+def uses_bfloat16(precision: Precision, device: torch.device) -> bool:
+    if precision != "auto":
+        return precision == "bfloat16"
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    # Without these instructions bfloat16 is emulated, and slower than float32.
+    return device.type == "cpu" and (
+        torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    )
+
+
+def autocast(device: torch.device, bfloat16: bool) -> torch.autocast:
+    # A CUDA graph must hold the casts of the weights, or it would go on reading old copies.
+    return torch.autocast(device.type, torch.bfloat16, enabled=bfloat16, cache_enabled=False)
+
+
+class Inference:
+    """Call as `run(face[, left_eye, right_eye])` for [B, 2] float32 angles on the model's device.
+
+    Puts the model in eval mode and its weights in channels_last. No copy of the weights is kept, so the
+    angles follow any later training or `load_state_dict`.
+    """
+
+    def __init__(self, model: GazeModel, precision: Precision = "auto") -> None:
+        self.model = model.eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.device = next(model.parameters()).device
+        self.bfloat16 = uses_bfloat16(precision, self.device)
+        self._angles = Replayed(self._forward, model)
+
+    @torch.no_grad()
+    def __call__(self, *images: Tensor | None) -> Tensor:
+        if self.model.training:
+            self.model.eval()
+        (angles,) = self._angles(*(x.to(self.device) for x in images if x is not None))
+        assert angles is not None
+        return angles.clone()
+
+    def _forward(self, *images: Tensor) -> tuple[Tensor]:
+        with autocast(self.device, self.bfloat16):
+            return (self.model(*images).angles,)

@@ -1,0 +1,114 @@
+"""Replays a model's work as a CUDA graph, which takes Python and launch gaps out of it."""
+
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from gazeops.backend import current_backend
+
+Results = Sequence[Tensor | None]
+
+MAX_SHAPES = 4  # each graph keeps its activations' memory; further shapes run as plain calls
+TOLERANCE = 0.05  # in norm; two plain runs differ too, where torch's kernels add with atomics
+
+
+@dataclass
+class _Graph:
+    inputs: list[Tensor]
+    results: Results = ()
+    replay: Callable[[], object] | None = None
+
+    def run(self, inputs: Sequence[Tensor]) -> Results:
+        assert self.replay
+        for fixed, x in zip(self.inputs, inputs, strict=True):
+            fixed.copy_(x)
+        self.replay()
+        return self.results
+
+
+class Replayed:
+    """`function(*tensors)`, from a graph once its input shapes have come twice. CPU tensors are plain calls.
+
+    The function may read the model's parameters and update its buffers. A graph reads them where they lie, so
+    it sees new values. It is used only after it has matched a plain call on fresh inputs, and it is dropped
+    when a tensor, layer or mode of the model is replaced. The next call may overwrite the results.
+    """
+
+    def __init__(self, function: Callable[..., Results], model: nn.Module) -> None:
+        self.function, self.model = function, model
+        self.failed = False
+        self._forget()
+
+    def __call__(self, *inputs: Tensor) -> Results:
+        if self.failed or not can_record(inputs[0]):
+            return self.function(*inputs)
+        if self._state != self._model_state():
+            self._forget()
+        key = (current_backend(), *((x.shape, x.dtype, x.stride()) for x in inputs))
+        graph = self.graphs.get(key)
+        if graph is None:
+            if len(self.graphs) < MAX_SHAPES:
+                self.graphs[key] = _Graph([x.clone() for x in inputs])
+            return self.function(*inputs)
+        return graph.run(inputs) if graph.replay else self._record_and_check(graph, inputs)
+
+    def _forget(self) -> None:
+        self.graphs: dict[Hashable, _Graph] = {}
+        self._modules = list(self.model.modules())
+        self._tables = [table for m in self._modules for table in (m._parameters, m._buffers) if table]
+        self._state = self._model_state()
+
+    def _model_state(self) -> object:
+        # From lists made once: walking the model on each call would take longer than a replay at batch 1.
+        layers = [(m.training, *m._modules.values(), *m._forward_hooks) for m in self._modules]
+        return layers, [t.data_ptr() for table in self._tables for t in table.values() if t is not None]
+
+    def _record_and_check(self, graph: _Graph, inputs: Sequence[Tensor]) -> Results:
+        buffers = list(self.model.buffers())
+        before = [buffer.clone() for buffer in buffers]
+        expected = self.function(*inputs)
+        after = [buffer.clone() for buffer in buffers]
+        try:
+            graph.replay, graph.results = record(self.function, graph.inputs)
+            torch._foreach_copy_(buffers, before)
+            problem = None if _agree(graph.run(inputs), expected) else "its results differ"
+        except RuntimeError as error:
+            problem = str(error).partition("\n")[0]
+        torch._foreach_copy_(buffers, after)
+        if problem:
+            self.failed = True
+            self.graphs.clear()
+            warnings.warn(f"gazeops goes on without a CUDA graph, more slowly: {problem}", stacklevel=2)
+        return expected
+
+
+def can_record(x: Tensor) -> bool:
+    return x.is_cuda and len(x) > 0 and not torch.cuda.is_current_stream_capturing()
+
+
+def record(function: Callable[..., Results], inputs: list[Tensor]) -> tuple[Callable[[], object], Results]:
+    with torch.cuda.device(inputs[0].device):
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        torch.cuda.empty_cache()  # blocks cached for one stream cannot serve another
+        with torch.cuda.stream(stream):
+            function(*inputs)  # libraries set up their workspaces for a stream at its first use
+            # "thread_local" lets the loader's thread go on pinning memory.
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                results = function(*inputs)
+        torch.cuda.current_stream().wait_stream(stream)
+    return graph.replay, results
+
+
+def _agree(found: Results, expected: Results) -> bool:
+    if [x is None for x in found] != [x is None for x in expected]:
+        return False
+    # The first result alone, then the rest as one vector: a gradient that is zero in theory is all noise.
+    for part in (slice(1), slice(1, None)):
+        a, b = ([x.flatten() for x in results[part] if x is not None] for results in (found, expected))
+        if a and not (torch.cat(a) - torch.cat(b)).norm() <= TOLERANCE * torch.cat(b).norm():
+            return False
+    return True
