@@ -16,6 +16,7 @@ app = typer.Typer(
 app.command("train")(train.train)
 app.command("eval")(train.evaluate)
 app.command("data")(data.data)
+app.command("predict")(predict.predict)
 app.command("export")(predict.export)
 
 

@@ -5,7 +5,46 @@ from typing import Annotated
 
 import typer
 
+from gazeops.errors import InputError
+
 Checkpoint = Annotated[Path, typer.Argument(help="A model file, a run's folder or an L2CS-Net checkpoint.")]
+
+
+def predict(
+    checkpoint: Checkpoint,
+    inputs: Annotated[list[str], typer.Argument(help="Photos, videos, folders of them, or camera[:N].")],
+    out: Annotated[Path, typer.Option(help="The folder for gaze.csv and the copies with arrows.")],
+    cropped: Annotated[bool, typer.Option("--cropped", help="Each image is one ready face crop.")] = False,
+    draw: Annotated[bool, typer.Option(help="Write copies with arrows.")] = True,
+    max_frames: Annotated[int | None, typer.Option(help="Stop each video or camera after so many.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace earlier results in --out.")] = False,
+    detector: Annotated[
+        Path | None, typer.Option(help="A YuNet ONNX file, in place of the built-in one.")
+    ] = None,
+    min_confidence: Annotated[
+        float, typer.Option(help="Keep faces that the detector is this sure of.")
+    ] = 0.6,
+    detect_size: Annotated[
+        int | None,
+        typer.Option(help="The longer side to look for faces at. Default: 1280, or 640 for video."),
+    ] = None,
+    batch_size: Annotated[int, typer.Option(help="Faces in each call of the model.")] = 16,
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")
+    ] = None,
+) -> None:
+    """Estimate the gaze of every face in photos, videos or a camera's stream."""
+    from gazeops import predict as api
+
+    finder = api.Detector(detector, min_confidence, detect_size)
+    predictor = api.Predictor(checkpoint, device, cropped, finder, batch_size)
+    summary = api.predict(predictor, inputs, out, draw, max_frames, overwrite)
+    print(
+        f"Frames: {summary.frames:,} ({summary.frames_without_faces:,} with no face). "
+        f"Faces: {summary.faces:,}. Table: {summary.table}"
+    )
+    if summary.problems:
+        raise InputError("\n  ".join(["some inputs could not be read:", *summary.problems]))
 
 
 def export(

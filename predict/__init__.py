@@ -1,0 +1,8 @@
+"""Faces in photos and video -> gaze angles, a table and copies with arrows."""
+
+from gazeops.predict.detector import Detector
+from gazeops.predict.outputs import Summary, predict
+from gazeops.predict.predictor import Predictor
+from gazeops.predict.sources import Face, Frame
+
+__all__ = ["Detector", "Face", "Frame", "Predictor", "Summary", "predict"]

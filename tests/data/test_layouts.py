@@ -46,8 +46,9 @@ def test_left_eye_is_the_one_on_the_images_left(tmp_path, write, monkeypatch):
 
     def with_striped_eyes(*arguments):
         image, eyes = draw(*arguments)
-        image[:, :128] = 255 - np.arange(128)[:, None] * 2
-        image[:, 128:] = np.arange(256)[:, None, None]
+        middle = round(eyes[:, 0].mean())
+        image[:, :middle] = 255 - np.arange(middle)[:, None]
+        image[:, middle:] = np.arange(256)[:, None, None]
         return image, eyes
 
     monkeypatch.setattr(layouts.portrait, "draw", with_striped_eyes)

@@ -72,10 +72,10 @@ def cut_face(image: np.ndarray, box: Numbers | None, size: int) -> np.ndarray:
 
 
 def finish_eye(region: np.ndarray | None) -> np.ndarray:
-    """An eye as the models take it: 56×56, grey and equalised. An eye that cannot be seen is black."""
+    """56×56 and grey; the model equalises it. An eye that cannot be seen is black."""
     if region is None:
         return np.zeros((EYE_SIZE, EYE_SIZE), np.uint8)
-    return cv2.equalizeHist(cv2.cvtColor(resize(region, EYE_SIZE, EYE_SIZE), cv2.COLOR_RGB2GRAY))
+    return cv2.cvtColor(resize(region, EYE_SIZE, EYE_SIZE), cv2.COLOR_RGB2GRAY)
 
 
 def cut_eye(image: np.ndarray, centre: Numbers, width: float, aspect: float) -> np.ndarray:

@@ -1,0 +1,34 @@
+"""Stages that run side by side, with bounded queues between them."""
+
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from itertools import count
+from typing import TypeVar
+
+from gazeops.train.data.workers import cores, map_ahead
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+MAX_THREADS = 8  # each may hold a decoded photo of 150 MB
+
+
+def stage(
+    function: Callable[[Item], Result], items: Generator[Item, None, None], ahead: int
+) -> Generator[Result, None, None]:
+    """`map`, in order, with `items` running on one other thread and `function` on several.
+
+    Closing the stage stops its threads and closes `items`.
+    """
+    pool = ThreadPoolExecutor(min(cores(), MAX_THREADS))
+
+    def start_next(_: int) -> Future[Result] | None:
+        return next((pool.submit(function, item) for item in items), None)
+
+    try:
+        with closing(items), closing(map_ahead(start_next, count(), ahead)) as started:
+            while future := next(started):
+                yield future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,144 @@
+"""A detector and a gaze model, for one image or as a pipeline over many."""
+
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from gazeops.errors import InputError
+from gazeops.models import GazeModel, load_model
+from gazeops.predict.detector import Detector
+from gazeops.predict.pipeline import stage
+from gazeops.predict.sources import Face, Frame, Inputs, Source, find_sources, frames_of
+from gazeops.train.data.cutting import Cut, cut_photo, read_image, resize
+from gazeops.train.world import _choose_device as choose_device
+
+# A face whose angles are still to come, and the crops to get them from.
+Located = list[tuple[Face, Cut]]
+
+
+class Predictor:
+    """Gives the gaze of every face in an image.
+
+    `model` is a checkpoint or a loaded model. With `cropped`, each image is one ready face crop.
+    """
+
+    def __init__(
+        self,
+        model: str | Path | GazeModel,
+        device: str | torch.device | None = None,
+        cropped: bool = False,
+        detector: Detector | None = None,
+        batch_size: int = 16,
+    ) -> None:
+        if not 1 <= batch_size <= 1024:
+            raise InputError(f"the batch size must be from 1 to 1024; got {batch_size}")
+        if isinstance(model, GazeModel):
+            self.model = (model if device is None else model.to(choose_device(device, 1))).eval()
+        else:
+            self.model = load_model(model, choose_device(device, 1))
+        if self.model.framing.camera_normalised and not cropped:
+            raise InputError(
+                "this model was trained on camera-normalised faces, which take a calibrated camera and the "
+                "head's pose to make; on plain crops its angles would be wrong. Use a model trained on "
+                "Gaze360, RT-GENE or your own photos, or give it normalised crops with --cropped."
+            )
+        self.cropped, self.batch_size = cropped, batch_size
+        self.detector = detector or Detector()
+        if self.model.needs_eyes or not cropped:
+            self.detector(np.zeros((32, 32, 3), np.uint8))  # opens it, before any threads or output
+
+    def __call__(self, image: str | Path | np.ndarray) -> list[Face]:
+        """The faces of a photo, or of a uint8 RGB or grey array, from left to right."""
+        return self.estimate(
+            self.locate(read_image(image) if isinstance(image, str | Path) else as_rgb(image))
+        )
+
+    def stream(self, inputs: Inputs, max_frames: int | None = None) -> Generator[Frame, None, None]:
+        """Every frame of photos, folders, videos and cameras, in order and with its faces."""
+        with closing(self.run(find_sources(inputs), max_frames)) as frames:
+            for frame in frames:
+                if frame.problem:
+                    raise InputError(frame.problem)
+                yield frame
+
+    def run(self, sources: list[Source], max_frames: int | None) -> Generator[Frame, None, None]:
+        """Like `stream`, but a file that cannot be read gives a frame with a `problem`."""
+        # A camera's frames do not wait for a batch to fill.
+        batch_size = 1 if any(source.kind == "camera" for source in sources) else self.batch_size
+        located = stage(self._locate_frame, frames_of(sources, max_frames), ahead=batch_size)
+        with closing(located):
+            waiting: list[tuple[Frame, Located]] = []
+            for item in located:
+                waiting.append(item)
+                if max(len(waiting), sum(len(faces) for _, faces in waiting)) >= batch_size:
+                    yield from self._finish(waiting)
+                    waiting = []
+            yield from self._finish(waiting)
+
+    def locate(self, image: np.ndarray, video: bool = False) -> Located:
+        """Finds the faces, and cuts them with the code that cut the training faces."""
+        framing = self.model.framing
+        if self.cropped:
+            centres = eyes_in_crop(self.detector, image) if self.model.needs_eyes else None
+            if self.model.needs_eyes and centres is None:
+                return []  # a model that needs the eyes sees no face where they cannot be found
+            whole = Face((0, 0, image.shape[1], image.shape[0]), np.nan, np.nan, None)
+            return [(whole, cut_photo(image, None, centres, framing.crop_size, framing.eye_aspect))]
+        located = []
+        for box, centres, confidence in self.detector(image, video):
+            eyes = centres if self.model.needs_eyes else None
+            cut = cut_photo(image, box, eyes, framing.crop_size, framing.eye_aspect)
+            located.append((Face(box, np.nan, np.nan, confidence), cut))
+        return located
+
+    @torch.inference_mode()
+    def estimate(self, located: Located) -> list[Face]:
+        """The located faces with their angles."""
+        faces = []
+        for start in range(0, len(located), self.batch_size):
+            found, cuts = zip(*located[start : start + self.batch_size], strict=True)
+            inputs = [torch.from_numpy(np.stack([cut.face for cut in cuts])).permute(0, 3, 1, 2)]
+            if self.model.needs_eyes:
+                inputs += torch.from_numpy(np.stack([cut.eyes for cut in cuts])).split(1, dim=1)
+            degrees = self.model(*inputs).angles.rad2deg().cpu()
+            if not degrees.isfinite().all():
+                raise InputError("the model gives angles that are not finite")
+            for face, (yaw, pitch) in zip(found, degrees.tolist(), strict=True):
+                faces.append(face._replace(yaw_deg=yaw, pitch_deg=pitch))
+        return faces
+
+    def _locate_frame(self, frame: Frame) -> tuple[Frame, Located]:
+        if not frame.problem:
+            try:
+                return frame, self.locate(frame.image, video=frame.source.kind != "photo")
+            except InputError as error:
+                frame.problem = str(error)
+        return frame, []
+
+    def _finish(self, waiting: list[tuple[Frame, Located]]) -> Iterable[Frame]:
+        faces = iter(self.estimate([face for _, located in waiting for face in located]))
+        for frame, located in waiting:
+            frame.faces = [next(faces) for _ in located]
+            yield frame
+
+
+def eyes_in_crop(detector: Detector, crop: np.ndarray) -> np.ndarray | None:
+    """The eye centres of the face that fills a crop. The detector needs a margin to see it."""
+    side, margin = 160, 48
+    found = detector(np.pad(resize(crop, side, side), ((margin,) * 2, (margin,) * 2, (0, 0)), mode="edge"))
+    if not found:
+        return None
+    largest = max(found, key=lambda face: face.box[2] * face.box[3])
+    return (largest.eye_centres - margin) * crop.shape[1::-1] / side
+
+
+def as_rgb(image: np.ndarray) -> np.ndarray:
+    array = np.atleast_3d(image)
+    if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] not in (1, 3, 4) or not array.size:
+        raise InputError(
+            f"an image must be uint8 [H, W, 3] in RGB, or grey; got {array.dtype} {np.shape(image)}"
+        )
+    return np.ascontiguousarray(array.repeat(3, axis=2) if array.shape[2] == 1 else array[..., :3])

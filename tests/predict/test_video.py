@@ -1,0 +1,109 @@
+"""`gazeops predict` on video and cameras."""
+
+import os
+import threading
+import weakref
+
+import cv2
+import numpy as np
+import pytest
+
+from gazeops.errors import InputError
+from gazeops.predict import Predictor, outputs, predict
+from tests.predict.tiny import rows_in, scene, tiny_model
+
+FACES = [1, 1, 0, 1, 0, 0, 1, 1, 1, 0]
+
+
+@pytest.fixture
+def predictor():
+    return Predictor(tiny_model("l2cs"), batch_size=3)
+
+
+def write_video(path, faces):
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"MJPG"), 20, (192, 192))
+    pictures = [scene(count)[..., ::-1] for count in (0, 1)]
+    for count in faces:
+        writer.write(pictures[count])
+    writer.release()
+    return path
+
+
+def read_video(path):
+    capture = cv2.VideoCapture(str(path))
+    frames = []
+    while (frame := capture.read()[1]) is not None:
+        frames.append(frame[..., ::-1])
+    return frames, capture.get(cv2.CAP_PROP_FPS)
+
+
+def test_every_frame_is_in_the_copy_and_every_face_in_the_table(tmp_path, predictor):
+    summary = predict(predictor, write_video(tmp_path / "a:b %d.avi", FACES), tmp_path / "out")
+    assert (summary.frames, summary.faces, summary.frames_without_faces) == (10, 6, 4)
+    rows = rows_in(tmp_path / "out")
+    assert [int(row["frame"]) for row in rows] == np.flatnonzero(FACES).tolist()
+    np.testing.assert_allclose([float(row["time_s"]) for row in rows], np.flatnonzero(FACES) / 20)
+    frames, fps = read_video(tmp_path / "out/a:b %d.gaze.mp4")
+    assert fps == 20
+    for frame, faces in zip(frames, FACES, strict=True):
+        change = np.abs(frame.astype(int) - scene(faces)).max(axis=-1)
+        assert np.median(change) < 8
+        assert ((change > 60).sum() > 100) == bool(faces)
+
+
+def test_frames_do_not_pile_up_and_leaving_early_stops_the_threads(tmp_path, predictor):
+    threads, alive = threading.active_count(), weakref.WeakSet()
+    locate = predictor._locate_frame
+    predictor._locate_frame = lambda frame: alive.add(frame) or locate(frame)
+    for frame in predictor.stream(write_video(tmp_path / "a.avi", FACES * 10)):
+        assert len(alive) <= 4 * predictor.batch_size
+        if frame.index == 80:
+            break
+    assert threading.active_count() == threads
+
+
+def test_the_next_frames_are_searched_while_the_model_runs(tmp_path, predictor):
+    ahead, locate = threading.Event(), predictor._locate_frame
+
+    def watch(frame):
+        if frame.index > predictor.batch_size:
+            ahead.set()
+        return locate(frame)
+
+    predictor._locate_frame = watch
+    overlapped = []
+    predictor.model.register_forward_pre_hook(lambda *_: overlapped.append(ahead.wait(120)))
+    predict(predictor, write_video(tmp_path / "a.avi", FACES), tmp_path / "out", draw=False)
+    assert overlapped[0]
+    assert [file.name for file in (tmp_path / "out").iterdir()] == ["gaze.csv"]
+
+
+def test_a_video_that_was_cut_short_is_reported(tmp_path, predictor):
+    video = write_video(tmp_path / "a.avi", FACES * 3)
+    os.truncate(video, video.stat().st_size // 2)
+    summary = predict(predictor, video, tmp_path / "out")
+    assert f"ends after {summary.frames} of its 30 frames" in summary.problems[0]
+
+
+def test_a_camera_runs_until_its_limit_or_ctrl_c(tmp_path, predictor, monkeypatch):
+    video, capture = write_video(tmp_path / "a.avi", FACES), cv2.VideoCapture
+    cameras = {2: str(video), 0: str(tmp_path / "absent.avi")}
+    monkeypatch.setattr(cv2, "VideoCapture", lambda name, *rest: capture(cameras.get(name, name), *rest))
+    assert predict(predictor, "camera:2", tmp_path / "limit", max_frames=4).frames == 4
+    assert [frame.index for frame in predictor.stream(2, max_frames=2)] == [0, 1]
+    with pytest.raises(InputError, match="camera:0 is absent"):
+        predict(predictor, "camera", tmp_path / "absent")
+
+    def interrupt(frame, rows_of=outputs.rows_of):
+        if frame.index == 6:
+            raise KeyboardInterrupt
+        return rows_of(frame)
+
+    monkeypatch.setattr(outputs, "rows_of", interrupt)
+    assert predict(predictor, "camera:2", tmp_path / "out").frames == 6
+    assert [(row["source"], row["frame"]) for row in rows_in(tmp_path / "out")] == [
+        ("camera:2", n) for n in "013"
+    ]
+    assert len(read_video(tmp_path / "out/camera2.gaze.mp4")[0]) == 7
+    with pytest.raises(KeyboardInterrupt):
+        predict(predictor, video, tmp_path / "file")
