@@ -1,7 +1,7 @@
 """`gazeops predict` and `gazeops export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -32,12 +32,15 @@ def predict(
     device: Annotated[
         str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")
     ] = None,
+    precision: Annotated[
+        Literal["float32", "bfloat16", "auto"], typer.Option(help="auto takes bfloat16 where it is faster.")
+    ] = "float32",
 ) -> None:
     """Estimate the gaze of every face in photos, videos or a camera's stream."""
     from gazeops import predict as api
 
     finder = api.Detector(detector, min_confidence, detect_size)
-    predictor = api.Predictor(checkpoint, device, cropped, finder, batch_size)
+    predictor = api.Predictor(checkpoint, device, cropped, finder, batch_size, precision)
     summary = api.predict(predictor, inputs, out, draw, max_frames, overwrite)
     print(
         f"Frames: {summary.frames:,} ({summary.frames_without_faces:,} with no face). "

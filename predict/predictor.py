@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from gazeops.errors import InputError
-from gazeops.models import GazeModel, load_model
+from gazeops.models import GazeModel, Inference, load_model
+from gazeops.models.inference import Precision
 from gazeops.predict.detector import Detector
 from gazeops.predict.pipeline import stage
 from gazeops.predict.sources import Face, Frame, Inputs, Source, find_sources, frames_of
@@ -32,11 +33,12 @@ class Predictor:
         cropped: bool = False,
         detector: Detector | None = None,
         batch_size: int = 16,
+        precision: Precision = "float32",
     ) -> None:
         if not 1 <= batch_size <= 1024:
             raise InputError(f"the batch size must be from 1 to 1024; got {batch_size}")
         if isinstance(model, GazeModel):
-            self.model = (model if device is None else model.to(choose_device(device, 1))).eval()
+            self.model = model if device is None else model.to(choose_device(device, 1))
         else:
             self.model = load_model(model, choose_device(device, 1))
         if self.model.framing.camera_normalised and not cropped:
@@ -45,6 +47,7 @@ class Predictor:
                 "head's pose to make; on plain crops its angles would be wrong. Use a model trained on "
                 "Gaze360, RT-GENE or your own photos, or give it normalised crops with --cropped."
             )
+        self.infer = Inference(self.model, precision)
         self.cropped, self.batch_size = cropped, batch_size
         self.detector = detector or Detector()
         if self.model.needs_eyes or not cropped:
@@ -94,7 +97,6 @@ class Predictor:
             located.append((Face(box, np.nan, np.nan, confidence), cut))
         return located
 
-    @torch.inference_mode()
     def estimate(self, located: Located) -> list[Face]:
         """The located faces with their angles."""
         faces = []
@@ -103,7 +105,7 @@ class Predictor:
             inputs = [torch.from_numpy(np.stack([cut.face for cut in cuts])).permute(0, 3, 1, 2)]
             if self.model.needs_eyes:
                 inputs += torch.from_numpy(np.stack([cut.eyes for cut in cuts])).split(1, dim=1)
-            degrees = self.model(*inputs).angles.rad2deg().cpu()
+            degrees = self.infer(*inputs).rad2deg().cpu()
             if not degrees.isfinite().all():
                 raise InputError("the model gives angles that are not finite")
             for face, (yaw, pitch) in zip(found, degrees.tolist(), strict=True):
