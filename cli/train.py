@@ -1,5 +1,6 @@
 """`gazeops train` and `gazeops eval`."""
 
+import json
 import os
 import tomllib
 from collections.abc import Mapping
@@ -77,22 +78,23 @@ def evaluate(
     fold: Annotated[
         str | None, typer.Option(help="Default: the fold that the model was trained for.")
     ] = None,
-    json: Annotated[Path | None, typer.Option(help="Also write the results to this file.")] = None,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", help="Also write the results to this file.")
+    ] = None,
     batch_size: Annotated[int, typer.Option(min=1)] = 16,
     device: Device = None,
 ) -> None:
     """Measure a checkpoint's error on labelled data."""
     from gazeops.train import evaluation
-    from gazeops.train.outputs import write_json
 
     results = evaluation.evaluate(checkpoint, data, split, fold, device, batch_size)
     if _is_first_process():
         _print_results(results)
         for note in results["notes"]:
             print(note)
-        if json is not None:
-            json.parent.mkdir(parents=True, exist_ok=True)
-            write_json(json, results)
+        if json_file is not None:
+            json_file.parent.mkdir(parents=True, exist_ok=True)
+            json_file.write_text(json.dumps(results, indent=2) + "\n")
 
 
 def _parse_assignment(text: str) -> tuple[str, Any]:

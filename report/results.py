@@ -39,9 +39,9 @@ def result_tables(results: Mapping[str, Any]) -> dict[str, Table]:
 
 
 def _by_name(kind: str, groups: Mapping[str, Any]) -> Table:
-    return Table(
-        (kind, "Faces", "Error"), [(name, *_count_and_error(group)) for name, group in groups.items()]
-    )
+    # Names come from users' files, and a control character in one could drive the terminal.
+    rows = [(name if name.isprintable() else repr(name), *_count_and_error(g)) for name, g in groups.items()]
+    return Table((kind, "Faces", "Error"), rows)
 
 
 def _count_and_error(group: Mapping[str, Any]) -> tuple[str, str]:

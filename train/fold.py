@@ -59,18 +59,17 @@ def plan_fold(config: Config, data: Dataset, index: int, fold: Fold, processes: 
 
 def train_fold(config: Config, plan: FoldPlan, crops: Crops, world: World, out: Path) -> dict[str, Any]:
     """Train or resume in `out`, test the model that was kept, and return the results."""
-    settings, digest = config.settings, digest_of(crops.data)
-    if results := world.on_main(lambda: _finished(out, settings.epochs, digest)):
+    if results := world.on_main(lambda: _finished(out, config.settings.epochs)):
         world.say(f"{out} is finished already")
         return results
-    history = _fit(config, plan, crops, world, out, digest)
+    history = _fit(config, plan, crops, world, out)
     model = world.on_main(lambda: load_model(out / MODEL_FILE)).to(world.device)
     split = next(name for name in ("test", "val", "train") if len(getattr(plan.fold, name)))
     rows = getattr(plan.fold, split)
     predicted = predict_rows(model, crops, rows, world, plan.schedule.pass_size)
     results = summarise(model.name, crops.data, split, rows, predicted)
     results["notes"] += plan.notes
-    results |= {"epochs": len(history), "kept_epoch": model.origin["epoch"], "data_digest": digest}
+    results |= {"epochs": len(history), "kept_epoch": model.origin["epoch"]}
 
     def write() -> None:
         write_logs(out, history)  # a kill may have come between the last save and its logs
@@ -80,10 +79,9 @@ def train_fold(config: Config, plan: FoldPlan, crops: Crops, world: World, out: 
     return results
 
 
-def _finished(out: Path, epochs: int, digest: str) -> dict[str, Any] | None:
+def _finished(out: Path, epochs: int) -> dict[str, Any] | None:
     if (out / folder.RESULTS).exists():
         results = json.loads((out / folder.RESULTS).read_text(encoding="utf-8"))
-        _require_same_data(results["data_digest"], digest)
         if results["epochs"] >= epochs:
             return results
     if (out / folder.METRICS).exists() and not (out / folder.STATE).exists():
@@ -93,21 +91,13 @@ def _finished(out: Path, epochs: int, digest: str) -> dict[str, Any] | None:
     return None
 
 
-def _require_same_data(before: str, now: str) -> None:
-    if before != now:
-        raise InputError("the labels are not those that this run began with; start a new run with --init")
-
-
-def _fit(
-    config: Config, plan: FoldPlan, crops: Crops, world: World, out: Path, digest: str
-) -> list[dict[str, Any]]:
+def _fit(config: Config, plan: FoldPlan, crops: Crops, world: World, out: Path) -> list[dict[str, Any]]:
     settings = config.settings
     state = world.on_main(lambda: load_state(out / folder.STATE))
-    position = Position(digest) if state is None else state.position
-    _require_same_data(position.data_digest, digest)
+    position = Position() if state is None else state.position
     model = _first_model(config, state, world)
     model.framing = crops.data.framing(config.options.image_size)
-    model.origin = {"data_digest": digest, "protocol": settings.protocol, "fold": plan.index}
+    model.origin = {"data_digest": digest_of(crops.data), "protocol": settings.protocol, "fold": plan.index}
     if not settings.pretrained_trunk and settings.init is None:  # frozen random layers would stay useless
         settings = settings.model_copy(update={"freeze_stem": False, "freeze_norms": False})
     step = TrainStep(model, settings, world.device, distributed=world.size > 1)

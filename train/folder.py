@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import BaseFileLock, FileLock, Timeout
 
 from gazeops.errors import InputError
 from gazeops.models.checkpoint import MODEL_FILE
+from gazeops.models.files import write_atomically
 from gazeops.train.recipes import read_recipe
-from gazeops.train.settings import HEADER, Config
+from gazeops.train.settings import Config
 
 SETTINGS = "settings.toml"
 STATE = "state.safetensors"
@@ -20,28 +21,42 @@ RESULTS = "results.json"
 REPORT = "report.html"
 FOLD = "fold-{:02d}"
 OUTPUTS = (MODEL_FILE, STATE, METRICS, TENSORBOARD, PREDICTIONS, RESULTS, REPORT, "fold-*/*")
-# The data may have moved: the state's digest of the labels says whether it is the same.
+# The data may have moved: the digest of its labels says whether it is the same.
 MAY_CHANGE = ("epochs", "data", "init", "accumulate", "precision", "checkpoint_minutes")
+HEADER = "# gazeops run, format 1, labels "
 
 
-def earlier_settings(out: Path, resume: bool) -> dict[str, Any] | None:
-    """The settings of the run to resume in `out`, or None where a new run may start."""
+class Earlier(NamedTuple):
+    """A run to resume."""
+
+    settings: dict[str, Any]
+    data_digest: str
+
+
+def write_settings(out: Path, config: Config, data_digest: str) -> None:
+    text = f"{HEADER}{data_digest}\n# --resume reads this file. A copy works as a recipe.\n{config.toml()}"
+    write_atomically(out / SETTINGS, text.encode())
+
+
+def find_earlier(out: Path, resume: bool, given: Mapping[str, Any]) -> Earlier | None:
+    """The run to resume in `out`, or None where a new run may start."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file; --out needs a folder")
     path = out / SETTINGS
-    ours = path.is_file() and path.read_bytes().startswith(HEADER.partition(",")[0].encode())
-    if ours and resume:
-        return read_recipe(path)
-    # Settings alone are no run: one that failed before its first save may simply be started again.
-    found = [
-        *(p for pattern in OUTPUTS for p in out.glob(pattern)),
-        *([path] if path.exists() and not ours else []),
-    ]
-    if found and ours:
+    first_line = path.read_text("utf-8", "replace").partition("\n")[0] if path.exists() else None
+    found = [file for pattern in OUTPUTS for file in out.glob(pattern)]
+    if first_line is None or not first_line.startswith(HEADER):
+        if found or first_line is not None:
+            raise InputError(f"{found[0] if found else path} would be overwritten; choose another --out")
+        if resume and "data" not in given:
+            raise InputError(f"{out} holds no run to resume")
+        return None
+    if found and not resume:
         raise InputError(f"{out} already holds a run; continue it with --resume, or choose another --out")
-    if found:
-        raise InputError(f"{found[0]} would be overwritten; choose another --out")
-    return None
+    # A run that failed before its first save has nothing to lose, so a whole new command replaces it.
+    if not resume or (not found and {"model", "data"} <= given.keys()):
+        return None
+    return Earlier(read_recipe(path), first_line.removeprefix(HEADER))
 
 
 def resumed_config(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> Config:
@@ -52,7 +67,7 @@ def resumed_config(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> Conf
         if key not in MAY_CHANGE and value != before.get(key):
             raise InputError(
                 f"this run has {key}={before.get(key)}, so it cannot resume with {key}={value}. "
-                f"To go on from its weights with other settings, start a new run with --init"
+                "To go on from its weights with other settings, start a new run with --init"
             )
     return config
 

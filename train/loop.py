@@ -107,7 +107,7 @@ class Loop:
             or self.settings.keep == "last"
             or all(error < r["val_error_deg"] for r in at.history)
         )
-        after = Position(at.data_digest, at.epoch + 1, history=[*at.history, record])
+        after = Position(at.epoch + 1, history=[*at.history, record])
         self._save(after, with_model=keep)
         self.world.on_main(lambda: write_logs(self.out, after.history))
         self.world.say(

@@ -26,10 +26,6 @@ COLUMNS = ("row", "image", "person", "yaw_deg", "pitch_deg", "label_yaw_deg", "l
 SAMPLES, MAPPED = 12, 4
 
 
-def write_json(path: Path, results: Mapping[str, Any]) -> None:
-    write_atomically(path, (json.dumps(results, indent=2, ensure_ascii=False) + "\n").encode())
-
-
 def write_fold_outputs(
     out: Path,
     config: Config,
@@ -109,7 +105,7 @@ def _write(
     write_atomically(
         out / folder.REPORT, render_page(f"{results['model']} on {data.layout}", sections).encode()
     )
-    write_json(out / folder.RESULTS, results)
+    write_atomically(out / folder.RESULTS, json.dumps(results, indent=2).encode())
 
 
 def _read_predictions(out: Path) -> tuple[np.ndarray, np.ndarray]:

@@ -10,10 +10,9 @@ import torch
 
 from gazeops.errors import InputError
 from gazeops.models import load_model
-from gazeops.models.files import write_atomically
 from gazeops.train import folder
 from gazeops.train.data import Dataset, load_crops, make_folds, open_dataset
-from gazeops.train.evaluation import find_fold
+from gazeops.train.evaluation import digest_of, find_fold
 from gazeops.train.fold import FoldPlan, plan_fold, train_fold
 from gazeops.train.outputs import write_protocol_outputs
 from gazeops.train.recipes import read_recipe
@@ -43,7 +42,7 @@ def train_with(
 ) -> dict[str, Any]:
     given = {key: _absolute(value) if key in ("data", "init") else value for key, value in given.items()}
     with join_world(device, quiet) as world, contextlib.ExitStack() as held:
-        earlier = world.on_main(lambda: folder.earlier_settings(out, resume))
+        earlier = world.on_main(lambda: folder.find_earlier(out, resume, given))
         config, data = _settle(given, earlier, world)
         plans = _plan(config, data, world)
         rows = np.unique(np.concatenate([r for p in plans for r in (p.fold.train, p.fold.val, p.fold.test)]))
@@ -52,8 +51,8 @@ def train_with(
 
         def claim() -> None:
             held.callback(folder.lock(out).release)
-            folder.earlier_settings(out, resume)  # again: another run may have ended there meanwhile
-            write_atomically(out / folder.SETTINGS, config.toml().encode())
+            folder.find_earlier(out, resume, given)  # again: another run may have ended there meanwhile
+            folder.write_settings(out, config, digest_of(data))
 
         world.on_main(claim)
         for note in data.notes:
@@ -82,10 +81,13 @@ def _absolute(value: Any) -> Any:
     return value
 
 
-def _settle(given: dict[str, Any], earlier: dict[str, Any] | None, world: World) -> tuple[Config, Dataset]:
+def _settle(given: dict[str, Any], earlier: folder.Earlier | None, world: World) -> tuple[Config, Dataset]:
     if earlier is not None:
-        config = folder.resumed_config(earlier, given)
-        return config, open_dataset(config.settings.data)
+        config = folder.resumed_config(earlier.settings, given)
+        data = open_dataset(config.settings.data)
+        if digest_of(data) != earlier.data_digest:
+            raise InputError("the labels are not those that this run began with; start a new run with --init")
+        return config, data
     start = world.on_main(lambda: load_model(str(given["init"]))) if given.get("init") else None
     if start is not None:
         given = {"model": start.name} | given

@@ -12,8 +12,6 @@ from gazeops.models import GazeModel
 from gazeops.models.options import ModelOptions, checked, options_of, refuse_unknown
 from gazeops.train.step import StepSettings
 
-HEADER = "# gazeops run settings, format 1. This file also works as a recipe.\n"
-
 
 class Settings(StepSettings):
     model_config = ConfigDict(coerce_numbers_to_str=True)
@@ -71,7 +69,7 @@ class Config:
     def toml(self) -> str:
         # JSON writes strings, numbers and booleans as TOML reads them.
         lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in self.flat().items())
-        return HEADER + "".join(lines)
+        return "".join(lines)
 
 
 def with_defaults(given: Mapping[str, Any], data_family: str, start: GazeModel | None) -> Config:

@@ -17,7 +17,6 @@ from gazeops.models.files import write_tensors
 class Position:
     """`epoch` epochs are complete, and `step` steps of the next; the sums are over those steps."""
 
-    data_digest: str
     epoch: int = 0
     step: int = 0
     loss_sum: float = 0.0
