@@ -5,7 +5,7 @@ import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -81,13 +81,16 @@ def evaluate(
     json_file: Annotated[
         Path | None, typer.Option("--json", help="Also write the results to this file.")
     ] = None,
-    batch_size: Annotated[int, typer.Option(min=1)] = 16,
+    batch_size: Annotated[int, typer.Option(min=1, help="Images at a time.")] = 16,
+    precision: Annotated[
+        Literal["float32", "bfloat16", "auto"], typer.Option(help="auto: bfloat16 where the hardware has it.")
+    ] = "float32",
     device: Device = None,
 ) -> None:
     """Measure a checkpoint's error on labelled data."""
     from gazeops.train import evaluation
 
-    results = evaluation.evaluate(checkpoint, data, split, fold, device, batch_size)
+    results = evaluation.evaluate(checkpoint, data, split, fold, device, batch_size, precision)
     if _is_first_process():
         _print_results(results)
         for note in results["notes"]:

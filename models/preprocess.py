@@ -76,7 +76,7 @@ def equalise(images: Tensor) -> Tensor:
     below = ones.new_zeros(levels.shape[0], 256).scatter_add(1, levels, ones).cumsum(1).gather(1, levels)
     darkest = below.amin(1, keepdim=True)
     rest = levels.shape[1] - darkest
-    spread = ((below - darkest) * (255 / rest.clamp(min=1))).round()
+    spread = ((below - darkest) * (torch.full_like(rest, 255) / rest.clamp(min=1))).round()
     return torch.where(rest > 0, spread, images.flatten(1)).view_as(images)
 
 

@@ -9,6 +9,7 @@ import torch
 
 from gazeops.errors import InputError
 from gazeops.models import GazeModel, load_model
+from gazeops.models.inference import Inference, Precision
 from gazeops.train.batches import images_of
 from gazeops.train.data import Crops, Dataset, Fold, load_crops, make_folds, open_dataset
 from gazeops.train.metrics import summarise
@@ -17,18 +18,22 @@ from gazeops.train.world import World, join_world
 SPLITS = ("train", "val", "test", "all")
 
 
-@torch.no_grad()
 def predict_rows(
-    model: GazeModel, crops: Crops, rows: np.ndarray, world: World, batch_size: int
+    model: GazeModel,
+    crops: Crops,
+    rows: np.ndarray,
+    world: World,
+    batch_size: int,
+    precision: Precision = "float32",
 ) -> np.ndarray:
     """[len(rows), 2] angles, in every process. Each row is computed by exactly one of them."""
-    model.eval()
+    run = Inference(model, precision)
     predicted = torch.zeros(len(rows), 2, device=world.device)
     starts = range(world.rank * batch_size, len(rows), world.size * batch_size)
     batches = crops.batches((rows[at : at + batch_size] for at in starts), pin=world.device.type == "cuda")
     with world.progress("Evaluating", len(starts)) as advance:
         for at, batch in zip(starts, batches, strict=True):
-            predicted[at : at + batch_size] = model(*images_of(batch.to(world.device))).angles
+            predicted[at : at + batch_size] = run(*images_of(batch.to(world.device)))
             advance()
     return world.sum(predicted).cpu().numpy()
 
@@ -59,8 +64,9 @@ def evaluate(
     fold: str | int | None = None,
     device: str | None = None,
     batch_size: int = 16,
+    precision: Precision = "float32",
 ) -> dict[str, Any]:
-    """A checkpoint's errors on a data set, in float32; the same fields as a run's `results.json`."""
+    """A checkpoint's errors on a data set, with the same fields as a run's `results.json`."""
     if split not in SPLITS:
         raise InputError(f"unknown split {split!r}; choose from {', '.join(SPLITS)}")
     with join_world(device) as world:
@@ -71,7 +77,7 @@ def evaluate(
             which = "the model's training faces" if model.framing.camera_normalised else "this data's faces"
             notes.append(f"Only {which} are camera-normalised, which adds to the error.")
         crops = load_crops(dataset, model.framing.crop_size, model.needs_eyes, rows)
-        predicted = predict_rows(model, crops, rows, world, batch_size)
+        predicted = predict_rows(model, crops, rows, world, batch_size, precision)
     if not np.isfinite(predicted).all():
         raise InputError(f"the model in {checkpoint} gives angles that are not finite")
     results = summarise(model.name, dataset, split, rows, predicted)

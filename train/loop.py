@@ -122,8 +122,8 @@ class Loop:
             return None
         for buffer in self.model.buffers():  # each process has its own running statistics
             self.world.copy_from_main(buffer)
-        with self.step.autocast():
-            predicted = predict_rows(self.model, self.crops, self.val, self.world, self.schedule.pass_size)
+        size, precision = self.schedule.pass_size, self.settings.precision
+        predicted = predict_rows(self.model, self.crops, self.val, self.world, size, precision)
         return float(errors_deg(predicted, self.crops.data.angles[self.val]).mean())
 
     def _save(self, at: Position, with_model: bool) -> None:

@@ -70,7 +70,7 @@ class World:
 @contextlib.contextmanager
 def join_world(device: str | torch.device | None = None, quiet: bool = False) -> Iterator[World]:
     size = int(os.environ["WORLD_SIZE"]) if "LOCAL_RANK" in os.environ else 1
-    chosen = _choose_device(device, size)
+    chosen = choose_device(device, size)
     with torch.cuda.device(chosen if chosen.type == "cuda" else -1):
         if size == 1:
             yield World(chosen, quiet=quiet)
@@ -82,7 +82,7 @@ def join_world(device: str | torch.device | None = None, quiet: bool = False) ->
             dist.destroy_process_group()
 
 
-def _choose_device(name: str | torch.device | None, processes: int) -> torch.device:
+def choose_device(name: str | torch.device | None, processes: int = 1) -> torch.device:
     if name is None or name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
