@@ -14,7 +14,7 @@ from gazeops.predict.detector import Detector
 from gazeops.predict.pipeline import stage
 from gazeops.predict.sources import Face, Frame, Inputs, Source, find_sources, frames_of
 from gazeops.train.data.cutting import Cut, cut_photo, read_image, resize
-from gazeops.train.world import _choose_device as choose_device
+from gazeops.train.world import choose_device as choose_device
 
 # A face whose angles are still to come, and the crops to get them from.
 Located = list[tuple[Face, Cut]]
