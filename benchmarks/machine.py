@@ -55,3 +55,7 @@ def measure_machine(device: torch.device, dtype: torch.dtype) -> Machine:
         2 * source.nbytes / ms["copy"] / 1e6,
         2 * n**3 / min(ms["product"], ms["convolution"]) / 1e6,
     )
+
+
+def default_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else torch.float32

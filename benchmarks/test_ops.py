@@ -1,0 +1,39 @@
+"""The op cases under pytest-benchmark: `pytest --pyargs gazeops.benchmarks`."""
+
+from typing import Any
+
+import pytest
+import torch
+
+from gazeops.benchmarks.cases import Case, Shape, find_cases
+from gazeops.benchmarks.contenders import OURS
+from gazeops.benchmarks.machine import choose_device, default_dtype
+from gazeops.benchmarks.ops import working_contenders
+from gazeops.benchmarks.timer import time_in_turns
+
+DEVICE = choose_device(None)
+JOBS = [
+    pytest.param(case, shape, id=f"{case.name}-{'x'.join(map(str, shape))}")
+    for case in find_cases()
+    for shape in case.shapes_for(DEVICE)
+]
+
+
+@pytest.mark.parametrize("side", [OURS, "peer"])
+@pytest.mark.parametrize(("case", "shape"), JOBS)
+def test_forward_and_backward(benchmark: Any, case: Case, shape: Shape, side: str) -> None:
+    """Times the fastest contender of one side. Finding them raises if any gives another result."""
+    ours = side == OURS
+    working, _ = working_contenders(case.build(shape, DEVICE, default_dtype(DEVICE)), compiled=not ours)
+    trials = time_in_turns({c: c.step for c in working if (c.name == OURS) == ours}, DEVICE, rounds=3)
+    fastest = min(trials, key=lambda contender: trials[contender].median_ms)
+    benchmark.group = f"{case.name} {shape}"
+    benchmark.extra_info.update(contender=fastest.name, layout=fastest.layout)
+
+    def step() -> tuple[torch.Tensor, ...]:
+        results = fastest.step()
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        return results
+
+    assert all(x.isfinite().all() for x in benchmark(step))

@@ -1,0 +1,47 @@
+"""`gazeops bench`."""
+
+import enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(help="Benchmark against plain PyTorch. With no subcommand, the ops.")
+
+Dtype = enum.StrEnum("Dtype", ["float32", "bfloat16", "float16"])
+
+
+def ops(
+    context: typer.Context,
+    quick: Annotated[bool, typer.Option("--quick", help="One shape of each op.")] = False,
+    only: Annotated[list[str] | None, typer.Option(help="Run only this case; may be repeated.")] = None,
+    device: Annotated[str | None, typer.Option(help="cpu or cuda[:N]. Default: a GPU if there is one.")] = None,
+    dtype: Annotated[Dtype | None, typer.Option(help="Default: float32 on a CPU, bfloat16 on a GPU.")] = None,
+    json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write every timing to this file.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Write the chart to this PNG. Default: beside the JSON.")
+    ] = None,
+) -> None:
+    """Time each op, forward + backward, beside its eager and compiled peers."""
+    if context.invoked_subcommand:
+        if quick or only or device or dtype or json or plot:
+            raise typer.BadParameter(f"put the options after `{context.invoked_subcommand}`")
+        return
+    import torch
+
+    from gazeops.benchmarks.machine import choose_device
+    from gazeops.benchmarks.suite import run_ops
+
+    plot = plot or (json and json.with_name(f"{json.stem}.png"))
+    for path in filter(None, (json, plot)):
+        path.parent.mkdir(parents=True, exist_ok=True)  # fail before the run, not after it
+    report = run_ops(choose_device(device), dtype and getattr(torch, dtype), only or (), quick)
+    report.print()
+    if plot:
+        plot.write_bytes(report.plot())
+    if json:
+        json.write_bytes(report.json())
+
+
+app.callback(invoke_without_command=True)(ops)
+app.command()(ops)

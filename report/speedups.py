@@ -1,0 +1,26 @@
+"""The bar chart of a benchmark run."""
+
+import io
+from collections.abc import Sequence
+
+from matplotlib.figure import Figure
+
+
+def speedup_plot(title: str, bars: Sequence[tuple[str, float, float]]) -> bytes:
+    """A PNG with one bar for each (label, speed-up, target)."""
+    labels, speedups, targets = zip(*bars, strict=True)
+    places = range(len(bars))
+    figure = Figure(figsize=(9, 1.3 + 0.28 * len(bars)), layout="constrained")
+    axes = figure.subplots()
+    axes.bar_label(axes.barh(places, speedups, color="#8fc1e8"), fmt="%.1f×", padding=3)
+    axes.scatter(targets, places, marker="|", s=160, color="#c0392b", label="target", zorder=3)
+    axes.axvline(1, color="grey", linewidth=1)
+    axes.set_yticks(places, labels)
+    axes.set(xlabel="Speed-up over the fastest peer", ylim=(len(bars) - 0.4, -0.6))
+    axes.margins(x=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower left", frameon=False)
+    figure.suptitle(title, fontsize=11)
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=100)
+    return png.getvalue()
