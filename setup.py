@@ -90,7 +90,8 @@ class NinjaBuild(build_ext):
             ninja.rule("link", f"$tool $in {quoted(link)} -o $out")
             for extension in self.extensions:
                 tool = {"tool": quoted(compilers[extension.language])}
-                flags = {"flags": quoted([*COMMON_FLAGS, *extension.extra_compile_args, *includes])}
+                own = shlex.split(os.environ.get("CXXFLAGS", "")) if extension.language == "c++" else []
+                flags = {"flags": quoted([*COMMON_FLAGS, *extension.extra_compile_args, *includes, *own])}
                 objects = [f"{self.build_temp}/{extension.name}/{Path(s).stem}.o" for s in extension.sources]
                 for source, target in zip(extension.sources, objects, strict=True):
                     ninja.build(target, "compile", source, variables=tool | flags)

@@ -12,6 +12,7 @@ def doctor() -> None:
     typer.echo()
     findings = diagnostics.examine_ops()
     for finding in findings:
-        typer.echo(f"{finding.op:<24}{finding.device:<6}{finding.failure or 'ok':<4}{finding.path}")
+        verdict = f"FAILED ({finding.failure})" if finding.failure else "ok"
+        typer.echo(f"{finding.op:<24}{finding.device:<6}{verdict}  {finding.path}")
     if any(finding.failure for finding in findings):
         raise typer.Exit(1)

@@ -1,13 +1,48 @@
-"""Facts about this installation and machine."""
+"""Facts about this installation and machine, and a quick check of the kernels on it."""
 
 import importlib.metadata
 import platform
 import re
+import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
+import gazeops
 from gazeops import extension
+from gazeops.accuracy import check_accuracy
+from gazeops.backend import current_backend, use_backend
+from gazeops.ops import criss_cross, strips
+from gazeops.ops.attention import ATTENTION, PACKED_ATTENTION
+from gazeops.ops.op import Op
+
+
+class _Probe(NamedTuple):
+    function: Callable[..., Any]
+    op: Op
+    shapes: list[tuple[int, ...]]
+    constants: tuple[Any, ...] = ()
+
+
+class Finding(NamedTuple):
+    op: str
+    device: str
+    path: str  # what runs, and why if that is not our kernel
+    failure: str | None
+
+
+_MAP = (4, 16, 20, 24)
+_PROBES = [
+    _Probe(gazeops.criss_cross_attention, criss_cross.CRISS_CROSS_ATTENTION, [_MAP] * 3, (1.0,)),
+    _Probe(gazeops.criss_cross_affinity, criss_cross.AFFINITY, [_MAP] * 2),
+    _Probe(gazeops.criss_cross_aggregate, criss_cross.AGGREGATE, [(4, 43, 20, 24), _MAP]),
+    _Probe(gazeops.strip_pool, strips.POOL, [_MAP]),
+    _Probe(gazeops.strip_gate, strips.STRIP_GATE, [_MAP, (4, 16, 20), (4, 16, 24)]),
+    _Probe(gazeops.attention, ATTENTION, [(32, 8, 50, 32)] * 3, (1.0,)),
+    _Probe(gazeops.packed_attention, PACKED_ATTENTION, [(32, 50, 3, 8, 32)], (1.0,)),
+]
 
 
 def versions() -> dict[str, str]:
@@ -27,3 +62,41 @@ def hardware(device: torch.device) -> str:
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     name = model[1] if model else platform.machine()
     return f"{name}, {torch.get_num_threads()} threads, {extension.instruction_set}"
+
+
+def installation() -> dict[str, str]:
+    built = "built, but " if extension.library_path("cuda").exists() else "not built (no nvcc at install), and "
+    cuda, triton = extension.gpu_problem("cuda"), extension.gpu_problem("triton")
+    facts = versions() | {
+        "folder": str(Path(__file__).parent),
+        "built with": f"C++ compiler {extension.build.compiler}, headers of torch {extension.build.torch_headers}",
+        "backend": current_backend(),
+        "CPU": hardware(torch.device("cpu")),
+        "CUDA kernels": "ready" if cuda is None else cuda if torch.cuda.is_available() else built + cuda,
+        "Triton kernels": triton or "ready",
+    }
+    if torch.cuda.is_available():
+        facts["GPU"] = hardware(torch.device("cuda"))
+    return facts
+
+
+def _examine(probe: _Probe, device: str) -> Finding:
+    generator = torch.Generator().manual_seed(0)
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    inputs = [torch.randn(shape, generator=generator).to(device, dtype) for shape in probe.shapes]
+    kernel = {"cuda": "CUDA kernel", "triton": "Triton kernel"}[probe.op.toolkit]
+    path = kernel if device == "cuda" else f"C++ kernel ({extension.instruction_set})"
+    try:
+        with warnings.catch_warnings(action="ignore"):  # the finding says it all
+            if reason := probe.op.why_reference(*inputs, *probe.constants):
+                path = f"plain PyTorch: {reason}"
+            check_accuracy(probe.function, use_backend("reference")(probe.function), inputs)
+    except Exception as error:
+        return Finding(probe.function.__name__, device, path, str(error))
+    return Finding(probe.function.__name__, device, path, None)
+
+
+def examine_ops() -> list[Finding]:
+    """Run each public op on each kind of device here, forward and backward, against float64."""
+    devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    return [_examine(probe, device) for device in devices for probe in _PROBES]

@@ -14,7 +14,7 @@ Toolkit = Literal["cuda", "triton"]
 _FOLDER = Path(__file__).parent
 
 
-def _library(name: str) -> Path:
+def library_path(name: str) -> Path:
     return _FOLDER / f"_C_{name}.abi3.so"
 
 
@@ -29,17 +29,17 @@ build = importlib.import_module("gazeops._C")
 instruction_set = {"AVX512": "avx512", "AVX2": "avx2"}.get(
     torch.backends.cpu.get_cpu_capability(), "baseline"
 )
-torch.ops.load_library(_library(instruction_set))
+torch.ops.load_library(library_path(instruction_set))
 
 
 def _cuda_problem() -> str | None:
-    if not _library("cuda").exists():
+    if not library_path("cuda").exists():
         return "gazeops was built without nvcc; install the CUDA toolkit, then reinstall gazeops"
     try:
-        torch.ops.load_library(_library("cuda"))
+        torch.ops.load_library(library_path("cuda"))
     except OSError as error:
         return f"the CUDA kernels do not load: {error.__cause__ or error}"
-    probe = ctypes.CDLL(_library("cuda")).gazeops_cuda_problem
+    probe = ctypes.CDLL(library_path("cuda")).gazeops_cuda_problem
     probe.restype = ctypes.c_char_p
     problem = probe()
     return problem and f"the CUDA kernels do not run on this GPU and driver: {problem.decode()}"

@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test
+
+demo: .venv/.installed
+	$(BIN)/gazeops demo
+
+test: .venv/.installed .venv/.test-tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n auto --dist loadgroup
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --upgrade pip
+
+# Building against the venv's own torch saves downloading a second one, and makes rebuilds incremental.
+.venv/.installed: pyproject.toml setup.py $(shell find csrc -type f) | $(BIN)/pip
+	$(BIN)/pip install "setuptools>=77" "torch>=2.10" ninja
+	$(BIN)/pip install --no-build-isolation -e .
+	touch $@
+
+.venv/.test-tools: pyproject.toml | .venv/.installed
+	$(BIN)/pip install --group test
+	touch $@

@@ -1,0 +1,125 @@
+"""Installs the package the ways that users do, with build isolation, and runs it away from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+# One worker takes them all, so that the wheel is built once.
+pytestmark = [pytest.mark.install, pytest.mark.xdist_group("install")]
+
+ROOT = Path(__file__).parents[1]
+# The build reads torch's headers and never imports it, so its environment can do without torch's gigabytes.
+LEAN = {"PIP_NO_DEPS": "1", "PIP_COMPILE": "false"}
+NO_NVCC = LEAN | {"GAZEOPS_CUDA": "0", "CXXFLAGS": "-O0"}  # and quick: these builds are not timed
+
+USE_THE_KERNELS = """
+import sys, torch, gazeops
+assert not {"triton", "cv2", "timm"} & set(sys.modules)
+assert gazeops.__file__.startswith(sys.prefix), gazeops.__file__
+from gazeops import diagnostics
+for finding in diagnostics.examine_ops():
+    assert finding.failure is None and "kernel" in finding.path.partition(":")[0], finding
+"""
+
+
+def run(*command, cwd, env=None, check=True):
+    result = subprocess.run(command, cwd=cwd, env=os.environ | (env or {}), capture_output=True, text=True)
+    assert not check or result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
+    return result
+
+
+class Environment:
+    """A venv. With `borrow` it sees the dependencies of the one under test, but not its gazeops."""
+
+    def __init__(self, folder, borrow=True):
+        venv.create(folder)
+        self.folder, self.python = folder, folder / "bin/python"
+        self.packages = next(folder.glob("lib/*/site-packages"))
+        if borrow:
+            (self.packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    def install(self, *arguments, env=None):
+        run(sys.executable, "-m", "pip", "--python", self.python, "install", *arguments, cwd=self.folder, env=env)
+
+    def install_gazeops(self, source, env=LEAN):
+        self.install("--ignore-installed", source, env=env)
+
+    def run(self, *arguments, **options):
+        return run(self.python, *arguments, **{"cwd": self.folder} | options)
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """The project's files, with nothing built, as a git repository."""
+    folder = tmp_path_factory.mktemp("checkout") / "gazeops"
+    ignored = [line.strip("/") for line in (ROOT / ".gitignore").read_text().split()]
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".git", *ignored))
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
+        run("git", *command, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(checkout, tmp_path_factory):
+    """Built by pip from the sdist, with the CUDA kernels if there is an nvcc."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", folder, cwd=checkout)
+    run(sys.executable, "-m", "pip", "wheel", *folder.glob("*.tar.gz"), cwd=folder, env=LEAN)
+    return next(folder.glob("gazeops-*-abi3-*.whl"))
+
+
+@pytest.fixture(scope="module")
+def installed(wheel, tmp_path_factory):
+    environment = Environment(tmp_path_factory.mktemp("venv"))
+    environment.install_gazeops(wheel)
+    return environment
+
+
+def test_wheel_from_the_sdist(installed):
+    installed.run("-c", USE_THE_KERNELS)
+    assert {path.name for path in installed.packages.iterdir() if path.is_dir() and not path.suffix} == {"gazeops"}
+    report = run(installed.folder / "bin/gazeops", "doctor", cwd=installed.folder).stdout
+    assert "C++ kernel" in report
+    assert not shutil.which("nvcc") or "nvcc" not in report
+
+
+def test_the_wheel_holds_every_source_and_data_file(installed, checkout):
+    for folder in ("benchmarks", "cli", "models", "predict", "report", "train"):
+        for path in (checkout / folder).rglob("*"):
+            if path.suffix in (".py", ".toml", ".html"):
+                assert (installed.packages / "gazeops" / path.relative_to(checkout)).exists()
+
+
+def test_types(installed):
+    # mypy cannot follow the mapping of folders to packages, so it reads the installed copy.
+    installed.run("-m", "mypy", "--config-file", ROOT / "pyproject.toml", "-p", "gazeops")
+
+
+def test_a_checkout_that_hides_the_installed_package_says_so(installed, checkout):
+    assert "start Python in another folder" in installed.run("-c", "import gazeops", cwd=checkout, check=False).stderr
+
+
+@pytest.mark.parametrize("source", ["{}", "git+file://{}"], ids=["folder", "git"])
+def test_install_without_nvcc(source, checkout, tmp_path):
+    environment = Environment(tmp_path)
+    environment.install_gazeops(source.format(checkout), NO_NVCC)
+    environment.run("-c", USE_THE_KERNELS, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert "nvcc" in run(tmp_path / "bin/gazeops", "doctor", cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize("version", os.environ.get("GAZEOPS_TEST_TORCHES", "2.10.0").split())
+def test_another_torch_needs_no_rebuild(version, wheel, tmp_path):
+    environment = Environment(tmp_path / "venv", borrow=False)
+    try:
+        environment.install(f"torch=={version}", "numpy", "--no-compile")
+        environment.install_gazeops(wheel)
+        environment.run("-c", USE_THE_KERNELS)
+    finally:
+        shutil.rmtree(environment.folder)  # gigabytes
