@@ -15,7 +15,17 @@ from gazeops.benchmarks.machine import Machine, default_dtype, measure_machine
 from gazeops.benchmarks.ops import Row, run_case
 from gazeops.report.speedups import speedup_plot
 
-COLUMNS = ("Op", "Shape", "gazeops ms", "Fastest peer", "Peer ms", "Speed-up", "Target", "Floor ms", "Peak MB, ours / peer")
+COLUMNS = (
+    "Op",
+    "Shape",
+    "gazeops ms",
+    "Fastest peer",
+    "Peer ms",
+    "Speed-up",
+    "Target",
+    "Floor ms",
+    "Peak MB, ours / peer",
+)
 
 
 @dataclass
@@ -60,7 +70,10 @@ class OpsReport:
         return json.dumps(dataclasses.asdict(self), indent=1).encode()
 
     def plot(self) -> bytes:
-        bars = [(f"{op}  {shape}", row.speedup, row.target) for (op, shape, *_), row in zip(self.cells(), self.rows, strict=True)]
+        bars = [
+            (f"{op}  {shape}", row.speedup, row.target)
+            for (op, shape, *_), row in zip(self.cells(), self.rows, strict=True)
+        ]
         return speedup_plot(self.title, bars)
 
 
@@ -71,6 +84,10 @@ def run_ops(
     dtype = dtype or default_dtype(device)
     jobs = [(case, shape) for case in find_cases(names) for shape in case.shapes_for(device, quick)]
     machine = measure_machine(device, dtype)
-    progress = track(jobs, "Compiling the peers, checking and timing", console=Console(stderr=True), auto_refresh=False)
-    rows = [run_case(case, shape, device, dtype, machine, rounds=5 if quick else 11) for case, shape in progress]
+    progress = track(
+        jobs, "Compiling the peers, checking and timing", console=Console(stderr=True), auto_refresh=False
+    )
+    rows = [
+        run_case(case, shape, device, dtype, machine, rounds=5 if quick else 11) for case, shape in progress
+    ]
     return OpsReport(machine, str(dtype).removeprefix("torch."), rows)

@@ -15,11 +15,16 @@ def ops(
     context: typer.Context,
     quick: Annotated[bool, typer.Option("--quick", help="One shape of each op.")] = False,
     only: Annotated[list[str] | None, typer.Option(help="Run only this case; may be repeated.")] = None,
-    device: Annotated[str | None, typer.Option(help="cpu or cuda[:N]. Default: a GPU if there is one.")] = None,
+    device: Annotated[
+        str | None, typer.Option(help="cpu or cuda[:N]. Default: a GPU if there is one.")
+    ] = None,
     dtype: Annotated[Dtype | None, typer.Option(help="Default: float32 on a CPU, bfloat16 on a GPU.")] = None,
-    json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write every timing to this file.")] = None,
+    json: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Write every timing to this file.")
+    ] = None,
     plot: Annotated[
-        Path | None, typer.Option(dir_okay=False, help="Write the chart to this PNG. Default: beside the JSON.")
+        Path | None,
+        typer.Option(dir_okay=False, help="Write the chart to this PNG. Default: beside the JSON."),
     ] = None,
 ) -> None:
     """Time each op, forward + backward, beside its eager and compiled peers."""

@@ -65,7 +65,9 @@ def hardware(device: torch.device) -> str:
 
 
 def installation() -> dict[str, str]:
-    built = "built, but " if extension.library_path("cuda").exists() else "not built (no nvcc at install), and "
+    built = (
+        "built, but " if extension.library_path("cuda").exists() else "not built (no nvcc at install), and "
+    )
     cuda, triton = extension.gpu_problem("cuda"), extension.gpu_problem("triton")
     facts = versions() | {
         "folder": str(Path(__file__).parent),

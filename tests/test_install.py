@@ -45,7 +45,17 @@ class Environment:
             (self.packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
     def install(self, *arguments, env=None):
-        run(sys.executable, "-m", "pip", "--python", self.python, "install", *arguments, cwd=self.folder, env=env)
+        run(
+            sys.executable,
+            "-m",
+            "pip",
+            "--python",
+            self.python,
+            "install",
+            *arguments,
+            cwd=self.folder,
+            env=env,
+        )
 
     def install_gazeops(self, source, env=LEAN):
         self.install("--ignore-installed", source, env=env)
@@ -84,7 +94,9 @@ def installed(wheel, tmp_path_factory):
 
 def test_wheel_from_the_sdist(installed):
     installed.run("-c", USE_THE_KERNELS)
-    assert {path.name for path in installed.packages.iterdir() if path.is_dir() and not path.suffix} == {"gazeops"}
+    assert {path.name for path in installed.packages.iterdir() if path.is_dir() and not path.suffix} == {
+        "gazeops"
+    }
     report = run(installed.folder / "bin/gazeops", "doctor", cwd=installed.folder).stdout
     assert "C++ kernel" in report
     assert not shutil.which("nvcc") or "nvcc" not in report
@@ -103,7 +115,10 @@ def test_types(installed):
 
 
 def test_a_checkout_that_hides_the_installed_package_says_so(installed, checkout):
-    assert "start Python in another folder" in installed.run("-c", "import gazeops", cwd=checkout, check=False).stderr
+    assert (
+        "start Python in another folder"
+        in installed.run("-c", "import gazeops", cwd=checkout, check=False).stderr
+    )
 
 
 @pytest.mark.parametrize("source", ["{}", "git+file://{}"], ids=["folder", "git"])

@@ -82,20 +82,20 @@ class Scorer {
         turned(scratch.matrix(std::max(width, v_width), block)),
         scores(scratch.matrix(keys, block + 1)) {}
 
-  void read_inputs(const Attention& p, const Group& group) const {
-    read(p.q, group, q);
-    read(p.k, group, k);
-    read(p.v, group, v);
+  void read_inputs(const Attention& p, const Group& group) {
+    q = read(p.q, group, q);
+    k = read(p.k, group, k);
+    v = read(p.v, group, v);
   }
 
-  void score(const Attention& p, int64_t line, int64_t first, int64_t count) const {
+  void score(const Attention& p, int64_t line, int64_t first, int64_t count) {
     transpose(q[line].from_row(first), count, width, turned);
     matmul(keys, count, width, k[line], turned, scores, {.scale = p.scale});
     for (int64_t i = 0; p.skip_self && i < count; ++i) scores[first + i][i] = -kInfinity;
   }
 
   const int64_t queries, keys, width, v_width, block;
-  const Stack q, k, v;
+  Stack q, k, v;
   const Matrix turned, scores;
 };
 
@@ -106,9 +106,9 @@ class Forward : Scorer {
         p(p),
         out(p.pass == Pass::kFirst ? v.shifted() : scratch.stack(lines, queries, v_width).shifted()) {}
 
-  void operator()(const Group& group) const {
+  void run(const Group& group) {
     read_inputs(p, group);
-    if (p.pass == Pass::kSecond) read(p.out, group, out);
+    out = p.pass == Pass::kSecond ? read(p.out, group, out) : place(p.out, group, out);
     for (int64_t line = 0; line < group.count; ++line) {
       for_each_block(queries, [&](int64_t first, int64_t count) { attend(group, line, first, count); });
     }
@@ -116,7 +116,7 @@ class Forward : Scorer {
   }
 
  private:
-  void attend(const Group& group, int64_t line, int64_t first, int64_t count) const {
+  void attend(const Group& group, int64_t line, int64_t first, int64_t count) {
     score(p, line, first, count);
     const bool joins = p.pass == Pass::kSecond;
     const PerQuery<double> lse(p.lse, group, line, first, count);
@@ -143,7 +143,7 @@ class Forward : Scorer {
   }
 
   const Attention& p;
-  const Stack out;
+  Stack out;
 };
 
 class Backward : Scorer {
@@ -154,23 +154,25 @@ class Backward : Scorer {
         grad(scratch.stack(lines, queries, v_width)),
         dscores(scratch.matrix(keys, block + 1)) {}
 
-  void operator()(const Group& group) const {
-    read(p.grad, group, grad);
+  void run(const Group& group) {
+    grad = read(p.grad, group, grad);
+    dq = place(p.dq, group, q.shifted());
+    dk = place(p.dk, group, k.shifted());
+    dv = place(p.dv, group, v.shifted());
     if (p.pass == Pass::kFirst) find_deltas(group);
     read_inputs(p, group);
     for (int64_t line = 0; line < group.count; ++line) {
       for_each_block(queries, [&](int64_t first, int64_t count) { differentiate(group, line, first, count); });
     }
     const bool add = p.pass == Pass::kSecond;
-    write(q.shifted(), p.dq, group, add);
-    write(k.shifted(), p.dk, group, add);
-    write(v.shifted(), p.dv, group, add);
+    write(dq, p.dq, group, add);
+    write(dk, p.dk, group, add);
+    write(dv, p.dv, group, add);
   }
 
  private:
   void find_deltas(const Group& group) const {
-    const Stack out = v.shifted();  // v is not read yet
-    read(p.out, group, out);
+    const Stack out = read(p.out, group, v);  // v is not read yet
     for (int64_t line = 0; line < group.count; ++line) {
       const PerQuery<float> delta(p.delta, group, line, 0, queries);
       for (int64_t i = 0; i < queries; ++i) {
@@ -182,7 +184,7 @@ class Backward : Scorer {
     }
   }
 
-  void differentiate(const Group& group, int64_t line, int64_t first, int64_t count) const {
+  void differentiate(const Group& group, int64_t line, int64_t first, int64_t count) {
     const Matrix grad_block = grad[line].from_row(first);
     score(p, line, first, count);
     transpose(grad_block, count, v_width, turned);
@@ -198,10 +200,12 @@ class Backward : Scorer {
       }
     }
 
-    const Blend scaled = {.scale = p.scale, .add = first > 0};
-    matmul(keys, v_width, count, scores, grad_block, v.shifted()[line], {.add = first > 0});
-    matmul(keys, width, count, dscores, q[line].from_row(first), k.shifted()[line], scaled);
-    matmul(count, width, keys, transposed(dscores), k[line], q.shifted()[line].from_row(first), {.scale = p.scale});
+    const auto adds = [&](const Lines& t) { return p.pass == Pass::kSecond && in_place(t); };
+    matmul(keys, v_width, count, scores, grad_block, dv[line], {.add = first > 0 || adds(p.dv)});
+    matmul(keys, width, count, dscores, q[line].from_row(first), dk[line],
+           {.scale = p.scale, .add = first > 0 || adds(p.dk)});
+    matmul(count, width, keys, transposed(dscores), k[line], dq[line].from_row(first),
+           {.scale = p.scale, .add = adds(p.dq)});
   }
 
   // Turns scores into weights, and the weights' gradients into the scores'.
@@ -229,7 +233,7 @@ class Backward : Scorer {
   }
 
   const AttentionGradient& p;
-  const Stack grad;
+  Stack grad, dq, dk, dv;
   const Matrix dscores;
 };
 

@@ -10,6 +10,7 @@ Lines slots_of(const Tensor& t, Along along) {
   const int64_t w = t.size(3), skipped = along == Along::kRows ? 0 : w;
   slots.data = static_cast<char*>(slots.data) + skipped * slots.channel.stride * t.element_size();
   slots.channel.size = along == Along::kRows ? w : t.size(2) - 1;
+  slots.needs_copy = along == Along::kColumns;  // to make room for the diagonal
   return slots;
 }
 
@@ -31,8 +32,7 @@ struct Product {
   bool transposed;
 };
 
-class Affinity {
- public:
+struct Affinity {
   Affinity(const Product& p, int64_t lines, Scratch& scratch)
       : p(p),
         length(p.a.token.size),
@@ -42,9 +42,10 @@ class Affinity {
         scores(scratch.stack(lines, length, length)),
         turned(scratch.matrix(width, length)) {}
 
-  void operator()(const Group& group) const {
-    read(p.a, group, q);
-    read(p.b, group, k);
+  void run(const Group& group) {
+    q = read(p.a, group, q);
+    k = read(p.b, group, k);
+    scores = place(p.slots, group, scores);
     for (int64_t line = 0; line < group.count; ++line) {
       transpose(k[line], length, width, turned);
       matmul(length, length, width, q[line], turned, scores[line]);
@@ -53,15 +54,13 @@ class Affinity {
     write(scores, p.slots, group);
   }
 
- private:
   const Product& p;
   const int64_t length, width;
-  const Stack q, k, scores;
+  Stack q, k, scores;
   const Matrix turned;
 };
 
-class Aggregation {
- public:
+struct Aggregation {
   Aggregation(const Product& p, int64_t lines, Scratch& scratch)
       : p(p),
         length(p.a.token.size),
@@ -69,22 +68,22 @@ class Aggregation {
         weights(scratch.stack(lines, length, length)),
         v(scratch.stack(lines, length, width)) {}
 
-  void operator()(const Group& group) const {
+  void run(const Group& group) {
     const bool columns = p.along == Along::kColumns;
-    read(p.slots, group, weights);
-    read(p.a, group, v);
+    const Stack out = place(p.b, group, v.shifted());
+    weights = read(p.slots, group, weights);
+    v = read(p.a, group, v);
     for (int64_t line = 0; line < group.count; ++line) {
       if (columns) insert_zero_diagonal(weights[line], length);
       const Left left = p.transposed ? transposed(weights[line]) : weights[line];
-      matmul(length, width, length, left, v[line], v.shifted()[line]);
+      matmul(length, width, length, left, v[line], out[line], {.add = columns && in_place(p.b)});
     }
-    write(v.shifted(), p.b, group, columns);
+    write(out, p.b, group, columns);
   }
 
- private:
   const Product& p;
   const int64_t length, width;
-  const Stack weights, v;
+  Stack weights, v;
 };
 
 template <typename Kernel>

@@ -106,9 +106,23 @@ void move(const Lines t, const Group group, const Stack stack) {
 
 }  // namespace
 
-void read(const Lines& from, const Group& group, const Stack& to) { move<Move::kRead>(from, group, to); }
+bool in_place(const Lines& t) {
+  return t.type == ScalarType::Float && t.channel.stride == 1 && t.channel.size % kLanes == 0 && !t.needs_copy;
+}
+
+Stack place(const Lines& t, const Group& group, const Stack& spare) {
+  if (!in_place(t)) return spare;
+  float* first = static_cast<float*>(t.data) + group.sample * t.batch.stride + group.first * t.line.stride;
+  return {first, t.token.stride, t.line.stride};
+}
+
+Stack read(const Lines& from, const Group& group, const Stack& spare) {
+  if (!in_place(from)) move<Move::kRead>(from, group, spare);
+  return place(from, group, spare);
+}
 
 void write(const Stack& from, const Lines& to, const Group& group, bool add) {
+  if (in_place(to)) return;
   add ? move<Move::kAdd>(to, group, from) : move<Move::kWrite>(to, group, from);
 }
 

@@ -17,6 +17,7 @@ struct Lines {
   void* data;
   ScalarType type;
   Axis batch, line, token, channel;
+  bool needs_copy = false;
 };
 
 // The arguments are dimensions of `t`; one that it lacks has size 1.
@@ -68,13 +69,20 @@ class Scratch {
   int64_t used_ = 0;
 };
 
-void read(const Lines& from, const Group& group, const Stack& to);
+// Whether a kernel works on this tensor where it lies, with no copy.
+bool in_place(const Lines& t);
+
+// The matrices to work on for some lines: the tensor's own memory if that will do, or else `spare`.
+Stack place(const Lines& t, const Group& group, const Stack& spare);
+// The same, with the lines' values in them.
+Stack read(const Lines& from, const Group& group, const Stack& spare);
+// Puts results that were made in place() into the tensor. Those that were made in place are there already.
 void write(const Stack& from, const Lines& to, const Group& group, bool add = false);
 
 // to[j][i] = from[i][j], padded with zeros to whole vectors.
 void transpose(Matrix from, int64_t rows, int64_t columns, Matrix to);
 
-// Runs Kernel(problem, lines in a group, scratch)(group) over all lines of some samples. `tensors` are the
+// Runs Kernel(problem, lines in a group, scratch).run(group) over all lines of some samples. `tensors` are the
 // large ones that it reads or writes, and `work` is a line's rough cost.
 template <typename Kernel, typename Problem>
 void for_each_group(const Problem& problem, int64_t first_sample, int64_t samples, int64_t work,
@@ -93,7 +101,7 @@ void for_each_group(const Problem& problem, int64_t first_sample, int64_t sample
   for_each_task(samples * groups, work * size, measured.used(), [&](int64_t task, float* memory) {
     Scratch scratch(memory);
     const int64_t first = task % groups * size;
-    Kernel(problem, size, scratch)(Group{first_sample + task / groups, first, std::min(size, lines - first)});
+    Kernel(problem, size, scratch).run({first_sample + task / groups, first, std::min(size, lines - first)});
   });
 }
 
