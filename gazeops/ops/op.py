@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,11 +15,19 @@ from gazeops.backend import current_backend
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 Gradients = Sequence[Tensor | None]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _library = torch.library.Library("gazeops", "DEF")
 _warned: set[str] = set()
 
 
+def constant_under_compile(function: Function) -> Function:
+    """torch.compiler.assume_constant_result, which would import the whole compiler to set this mark."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_under_compile
 def _gpu_problem(toolkit: extension.Toolkit, warn: bool) -> str | None:
     problem = extension.gpu_problem(toolkit)
     if problem and warn and problem not in _warned:
@@ -28,8 +36,9 @@ def _gpu_problem(toolkit: extension.Toolkit, warn: bool) -> str | None:
     return problem
 
 
-# torch.compiler.assume_constant_result sets the same mark, but imports the whole compiler to do it.
-_gpu_problem._dynamo_marked_constant = True  # type: ignore[attr-defined]
+@constant_under_compile
+def cpu_threads() -> int:
+    return torch.get_num_threads()
 
 
 def define(

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gazeops.ops import kernels
-from gazeops.ops.attention import gpu_limits, reference
+from gazeops.ops.attention import cpu_limits, gpu_limits, reference
 from gazeops.ops.op import Gradients, Op, define
 from gazeops.ops.tensors import autocast, check_leading, check_matches
 
@@ -111,12 +111,8 @@ def _unsupported(x: Tensor, queries: int, keys: int, width: int, v_width: int) -
     return gpu_limits.unsupported(width, v_width) if x.is_cuda else None
 
 
-def _sdpa_is_faster(
-    x: Tensor, sequences: int, queries: int, keys: int, width: int, v_width: int
-) -> str | None:
-    if x.is_cuda:
-        return gpu_limits.sdpa_is_faster(x.dtype, sequences, queries, keys, width, v_width)
-    return None
+def _sdpa_is_faster(x: Tensor, *sizes: int) -> str | None:
+    return (gpu_limits if x.is_cuda else cpu_limits).sdpa_is_faster(x.dtype, *sizes)
 
 
 ATTENTION = _Attention()

@@ -9,7 +9,7 @@ from torch import Tensor
 from gazeops.ops import kernels
 from gazeops.ops.attention import check_saved, gpu_limits
 from gazeops.ops.criss_cross import reference
-from gazeops.ops.op import Gradients, Op, define
+from gazeops.ops.op import Gradients, Op, cpu_threads, define
 from gazeops.ops.tensors import autocast, check_leading, check_matches, empty_map
 
 
@@ -27,9 +27,18 @@ def _slots(x: Tensor) -> int:
     return x.shape[2] + x.shape[3] - 1
 
 
-class _Affinity(Op):
-    schema = "criss_cross_affinity(Tensor q, Tensor k) -> Tensor"
+class _Product(Op):
     toolkit = "triton"
+
+    def slower(self, _: Tensor, x: Tensor) -> str | None:
+        b, _c, h, w = x.shape
+        if x.is_cpu and max(h, w) > 128 and 2 * b * min(h, w) <= cpu_threads():
+            return "a thread takes a whole row or column, and there are too few long ones for the threads"
+        return None
+
+
+class _Affinity(_Product):
+    schema = "criss_cross_affinity(Tensor q, Tensor k) -> Tensor"
     reference = staticmethod(reference.affinity)
 
     def check(self, q: Tensor, k: Tensor) -> None:
@@ -49,9 +58,8 @@ class _Affinity(Op):
         )
 
 
-class _Aggregate(Op):
+class _Aggregate(_Product):
     schema = "criss_cross_aggregate(Tensor weights, Tensor v) -> Tensor"
-    toolkit = "triton"
     reference = staticmethod(reference.aggregate)
 
     def check(self, weights: Tensor, v: Tensor) -> None:

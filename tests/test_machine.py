@@ -1,0 +1,81 @@
+"""The kernels on other instruction sets, what happens where GPU kernels cannot run, and `gazeops doctor`."""
+
+import os
+import platform
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from typer.testing import CliRunner
+
+import gazeops
+from gazeops import extension
+from gazeops.cli.main import app
+from gazeops.ops import criss_cross, op
+
+NARROWER = {"AVX512": ["avx2", "default"], "AVX2": ["default"]}.get(
+    torch.backends.cpu.get_cpu_capability(), []
+)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="other CPUs have one build")
+@pytest.mark.parametrize("capability", NARROWER)
+def test_narrower_instruction_sets(capability):
+    chosen = "(test_accuracy or strides or nan or logits) and -cpu"
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        Path(__file__).parent / "ops",
+        "-k",
+        chosen,
+    ]
+    environment = os.environ | {"ATEN_CPU_CAPABILITY": capability}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:]
+
+
+def test_a_gpu_without_kernels_gets_one_warning_and_the_reference(monkeypatch):
+    monkeypatch.setattr(extension, "gpu_problem", lambda toolkit: "no compiler")
+    monkeypatch.setattr(op, "_warned", set())
+    with FakeTensorMode():
+        q = torch.empty(1, 2, 3, 4, device="cuda")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert [criss_cross.AFFINITY.why_reference(q, q) for _ in range(3)] == ["no compiler"] * 3
+    assert [str(warning.message) for warning in caught] == [
+        "gazeops falls back to plain PyTorch: no compiler. See `gazeops doctor`."
+    ]
+    with gazeops.use_backend("native"), pytest.raises(RuntimeError, match="no compiler"):
+        criss_cross.AFFINITY.why_reference(q, q)
+
+
+def test_triton_that_cannot_start_is_a_reason_and_not_an_error(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setitem(sys.modules, "triton.runtime", None)
+    assert "C compiler" in extension._triton_problem()
+
+
+def test_doctor_names_each_kernel():
+    result = CliRunner().invoke(app, ["doctor"])
+    assert result.exit_code == 0
+    assert result.output.count("ok  C++ kernel") == 7
+    with gazeops.use_backend("reference"):
+        assert "plain PyTorch: the backend is 'reference'" in CliRunner().invoke(app, ["doctor"]).output
+
+
+def test_doctor_fails_on_a_wrong_kernel(monkeypatch):
+    class Zeros:
+        def __getattr__(self, name):
+            return lambda *arguments: arguments[-1].zero_()
+
+    monkeypatch.setattr(criss_cross, "_kernels", lambda x: Zeros())
+    result = CliRunner().invoke(app, ["doctor"])
+    assert result.exit_code == 1
+    assert "FAILED (output 0 is off by" in result.output
