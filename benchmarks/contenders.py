@@ -22,9 +22,12 @@ class Contender:
         self.name, self.function, self.layout, self.data = name, function, layout, data
         self._turns = itertools.cycle(data.copies)
 
+    def compiled(self) -> "Contender":
+        return Contender(f"{self.name}, compiled", _compiled(self.function), self.layout, self.data)
+
     def forward(self) -> Tensor:
-        with torch.no_grad():
-            return self.function(*next(self._turns))
+        """The forward half of `step`."""
+        return self.function(*next(self._turns))
 
     def step(self) -> tuple[Tensor, ...]:
         """Forward and backward: the output, the inputs' gradients, then the parameters'."""
@@ -56,7 +59,7 @@ def _compiled(function: Function) -> Function:
     return torch.compile(fresh, dynamic=False)
 
 
-def contenders(workload: Workload, compiled: bool = True) -> Iterator[Contender]:
+def eager_contenders(workload: Workload) -> Iterator[Contender]:
     with torch.no_grad():
         grad = torch.randn_like(workload.ours(*workload.inputs))
     for layout, memory_format in FORMATS.items() if workload.maps else [("", torch.contiguous_format)]:
@@ -70,7 +73,5 @@ def contenders(workload: Workload, compiled: bool = True) -> Iterator[Contender]
         ]
         data = _Data(copies, arrange(grad), list(workload.parameters))
         functions = workload.peers | workload.eager_peers | {OURS: workload.ours}
-        if compiled:
-            functions |= {f"{name}, compiled": _compiled(peer) for name, peer in workload.peers.items()}
         for name, function in functions.items():
             yield Contender(name, function, layout, data)

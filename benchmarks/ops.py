@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gazeops.benchmarks.cases import Case, Shape, Workload
-from gazeops.benchmarks.contenders import OURS, Contender, contenders
+from gazeops.benchmarks.contenders import OURS, Contender, eager_contenders
 from gazeops.benchmarks.machine import Machine
 from gazeops.benchmarks.memory import peak_bytes
 from gazeops.benchmarks.timer import Timing, as_graph, time_in_turns
@@ -43,7 +43,7 @@ class Row:
 
 
 def _check(contender: Contender, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
-    for a, b in zip(found, expected, strict=False):
+    for a, b in zip(found, expected, strict=True):
         error = ((a.float() - b.float()).norm() / b.float().norm()).item()
         if not error <= _SAME[b.dtype]:
             raise AssertionError(
@@ -51,22 +51,38 @@ def _check(contender: Contender, found: Sequence[Tensor], expected: Sequence[Ten
             )
 
 
-def working_contenders(workload: Workload, compiled: bool) -> tuple[list[Contender], dict[str, str]]:
-    """Run each contender once and compare it with the first. Also returns those that cannot run, and why."""
-    working, unavailable, expected = [], {}, None
-    for contender in contenders(workload, compiled):
+class Field:
+    """The contenders for a workload that run here. Each is compared with the first as it enters."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        self.contenders: list[Contender] = []
+        self.unavailable: dict[str, str] = {}
+        self._expected: Sequence[Tensor] = ()
+        for contender in eager_contenders(workload):
+            self._enter(contender)
+
+    def add_compiled_peers(self, only_fastest: bool = False) -> None:
+        peers = [c for c in self.contenders if c.name in self.workload.peers]
+        for peer in [fastest(peers)] if only_fastest else peers:
+            self._enter(peer.compiled())
+
+    def _enter(self, contender: Contender) -> None:
         try:
-            found = contender.step()[: 1 + len(workload.inputs)]
-            contender.forward()
+            found = contender.step()[: 1 + len(self.workload.inputs)]
         except Exception as error:
             if contender.name == OURS:
                 raise
-            unavailable[contender.name] = str(error).strip().partition("\n")[0]
-            continue
-        expected = expected or found
-        _check(contender, found, expected)
-        working.append(contender)
-    return working, unavailable
+            self.unavailable[contender.name] = str(error).strip().partition("\n")[0]
+            return
+        self._expected = self._expected or found
+        _check(contender, found, self._expected)
+        self.contenders.append(contender)
+
+
+def fastest(contenders: Sequence[Contender]) -> Contender:
+    trials = time_in_turns({c: c.step for c in contenders}, contenders[0].data.grad.device, rounds=3)
+    return min(trials, key=lambda contender: trials[contender].median_ms)
 
 
 def _entries(working: list[Contender], device: torch.device, rounds: int) -> list[Entry]:
@@ -98,14 +114,17 @@ def run_case(
     device: torch.device,
     dtype: torch.dtype,
     machine: Machine,
-    rounds: int = 9,
-    compiled: bool = True,
+    quick: bool = False,
 ) -> Row:
+    """`quick` takes fewer rounds, and compiles only the peer that is fastest when eager."""
     torch.manual_seed(0)
     torch.compiler.reset()
     workload = case.build(shape, device, dtype)
-    working, unavailable = working_contenders(workload, compiled)
-    entries = sorted(_entries(working, device, rounds), key=lambda entry: entry.step.median_ms)
+    field = Field(workload)
+    field.add_compiled_peers(only_fastest=quick)
+    entries = sorted(
+        _entries(field.contenders, device, 5 if quick else 11), key=lambda entry: entry.step.median_ms
+    )
     ours = next(entry for entry in entries if entry.name == OURS)
     peer = next(entry for entry in entries if entry.name != OURS)
     floor = machine.floor_ms(workload.flops, workload.elements * dtype.itemsize)
@@ -113,5 +132,5 @@ def run_case(
     ms, peer_ms = ours.step.median_ms, peer.step.median_ms
     met = ms <= max(peer_ms / target, 1.25 * floor)
     return Row(
-        case.name, case.axes, shape, ours, peer, peer_ms / ms, floor, target, met, entries, unavailable
+        case.name, case.axes, shape, ours, peer, peer_ms / ms, floor, target, met, entries, field.unavailable
     )

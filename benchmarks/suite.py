@@ -80,14 +80,12 @@ class OpsReport:
 def run_ops(
     device: torch.device, dtype: torch.dtype | None = None, names: Sequence[str] = (), quick: bool = False
 ) -> OpsReport:
-    """Benchmark the named cases, or all. `quick` takes one shape of each, and fewer rounds."""
+    """Benchmark the named cases, or all. `quick` takes one shape of each."""
     dtype = dtype or default_dtype(device)
     jobs = [(case, shape) for case in find_cases(names) for shape in case.shapes_for(device, quick)]
     machine = measure_machine(device, dtype)
     progress = track(
         jobs, "Compiling the peers, checking and timing", console=Console(stderr=True), auto_refresh=False
     )
-    rows = [
-        run_case(case, shape, device, dtype, machine, rounds=5 if quick else 11) for case, shape in progress
-    ]
+    rows = [run_case(case, shape, device, dtype, machine, quick) for case, shape in progress]
     return OpsReport(machine, str(dtype).removeprefix("torch."), rows)

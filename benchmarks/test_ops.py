@@ -8,8 +8,7 @@ import torch
 from gazeops.benchmarks.cases import Case, Shape, find_cases
 from gazeops.benchmarks.contenders import OURS
 from gazeops.benchmarks.machine import choose_device, default_dtype
-from gazeops.benchmarks.ops import working_contenders
-from gazeops.benchmarks.timer import time_in_turns
+from gazeops.benchmarks.ops import Field, fastest
 
 DEVICE = choose_device(None)
 JOBS = [
@@ -23,15 +22,15 @@ JOBS = [
 @pytest.mark.parametrize(("case", "shape"), JOBS)
 def test_forward_and_backward(benchmark: Any, case: Case, shape: Shape, side: str) -> None:
     """Times the fastest contender of one side. Finding them raises if any gives another result."""
-    ours = side == OURS
-    working, _ = working_contenders(case.build(shape, DEVICE, default_dtype(DEVICE)), compiled=not ours)
-    trials = time_in_turns({c: c.step for c in working if (c.name == OURS) == ours}, DEVICE, rounds=3)
-    fastest = min(trials, key=lambda contender: trials[contender].median_ms)
+    field = Field(case.build(shape, DEVICE, default_dtype(DEVICE)))
+    if side != OURS:
+        field.add_compiled_peers()
+    best = fastest([c for c in field.contenders if (c.name == OURS) == (side == OURS)])
     benchmark.group = f"{case.name} {shape}"
-    benchmark.extra_info.update(contender=fastest.name, layout=fastest.layout)
+    benchmark.extra_info.update(contender=best.name, layout=best.layout)
 
     def step() -> tuple[torch.Tensor, ...]:
-        results = fastest.step()
+        results = best.step()
         if DEVICE.type == "cuda":
             torch.cuda.synchronize()
         return results

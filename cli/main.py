@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from gazeops.cli import data, predict, train
+from gazeops.cli import bench, data, demo, doctor, predict, train
 from gazeops.errors import InputError
 
 app = typer.Typer(
@@ -13,6 +13,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command("demo")(demo.demo)
+app.command("doctor")(doctor.doctor)
+app.add_typer(bench.app, name="bench")
 app.command("train")(train.train)
 app.command("eval")(train.evaluate)
 app.command("data")(data.data)

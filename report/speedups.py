@@ -1,16 +1,15 @@
 """The bar chart of a benchmark run."""
 
-import io
 from collections.abc import Sequence
 
-from matplotlib.figure import Figure
+from gazeops.report.page import figure_png, new_figure
 
 
 def speedup_plot(title: str, bars: Sequence[tuple[str, float, float]]) -> bytes:
     """A PNG with one bar for each (label, speed-up, target)."""
     labels, speedups, targets = zip(*bars, strict=True)
     places = range(len(bars))
-    figure = Figure(figsize=(9, 1.3 + 0.28 * len(bars)), layout="constrained")
+    figure = new_figure(9, 1.3 + 0.28 * len(bars))
     axes = figure.subplots()
     axes.bar_label(axes.barh(places, speedups, color="#8fc1e8"), fmt="%.1f×", padding=3)
     axes.scatter(targets, places, marker="|", s=160, color="#c0392b", label="target", zorder=3)
@@ -21,6 +20,4 @@ def speedup_plot(title: str, bars: Sequence[tuple[str, float, float]]) -> bytes:
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower left", frameon=False)
     figure.suptitle(title, fontsize=11)
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=100)
-    return png.getvalue()
+    return figure_png(figure)

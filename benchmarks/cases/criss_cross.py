@@ -1,4 +1,4 @@
-"""Criss-cross attention, affinity and aggregation. The peers leave their results in whatever layout is free."""
+"""Criss-cross attention, affinity and aggregation."""
 
 import functools
 
@@ -27,14 +27,35 @@ def _lines(x: Tensor) -> tuple[Tensor, Tensor]:
     return x.permute(0, 2, 3, 1).contiguous(), x.permute(0, 3, 2, 1).contiguous()
 
 
-def _matmul_form(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Copy to dense rows and columns, then batched products: the way of CCNet's pure-PyTorch layer."""
-    (q_rows, q_columns), (k_rows, k_columns), (v_rows, v_columns) = _lines(q), _lines(k), _lines(v)
-    centre = torch.diag(q.new_full((q.shape[2],), -torch.inf))
-    scores = torch.cat([q_rows @ k_rows.mT, (q_columns @ k_columns.mT + centre).transpose(1, 2)], 3)
-    row, column = scores.softmax(3).split([q.shape[3], q.shape[2]], 3)
+# The matmul forms copy to dense rows and columns for batched products, as CCNet's pure-PyTorch layer does.
+
+
+def _scores(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    (q_rows, q_columns), (k_rows, k_columns) = _lines(q), _lines(k)
+    return q_rows @ k_rows.mT, q_columns @ k_columns.mT
+
+
+def _weighted_sum(row: Tensor, column: Tensor, v: Tensor) -> Tensor:
+    v_rows, v_columns = _lines(v)
     out = row.contiguous() @ v_rows + (column.transpose(1, 2).contiguous() @ v_columns).transpose(1, 2)
     return out.permute(0, 3, 1, 2)
+
+
+def _matmul_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    row, column = _scores(q, k)
+    centre = torch.diag(q.new_full((q.shape[2],), -torch.inf))
+    weights = torch.cat([row, (column + centre).transpose(1, 2)], 3).softmax(3)
+    row, column = weights.split([q.shape[3], q.shape[2]], 3)
+    return _weighted_sum(row, column, v)
+
+
+def _matmul_affinity(q: Tensor, k: Tensor) -> Tensor:
+    row, column = _scores(q, k)
+    return reference.join_slots(row, column.transpose(1, 2))
+
+
+def _matmul_aggregate(weights: Tensor, v: Tensor) -> Tensor:
+    return _weighted_sum(*reference.split_slots(weights), v)
 
 
 def _dense_sdpa(h: int, w: int, device: torch.device) -> Function:
@@ -69,7 +90,7 @@ def _attention(shape: Shape, device: torch.device, dtype: torch.dtype) -> Worklo
     inputs = [torch.randn(b, c, h, w, device=device, dtype=dtype) for c in (cq, cq, cv)]
     peers: dict[str, Function] = {
         "einsum": functools.partial(reference.attention, scale=1.0),
-        "matmul": _matmul_form,
+        "matmul": _matmul_attention,
     }
     if h * w <= DENSE_PIXELS:
         peers["dense SDPA"] = _dense_sdpa(h, w, device)
@@ -83,7 +104,7 @@ def _affinity(shape: Shape, device: torch.device, dtype: torch.dtype) -> Workloa
     b, cv, h, w = shape
     cq, pixels, slots = cv // 8, b * h * w, h + w - 1
     inputs = [torch.randn(b, cq, h, w, device=device, dtype=dtype) for _ in range(2)]
-    peers: dict[str, Function] = {"einsum": reference.affinity}
+    peers: dict[str, Function] = {"einsum": reference.affinity, "matmul": _matmul_affinity}
     return Workload(
         inputs, gazeops.criss_cross_affinity, peers, 6 * pixels * slots * cq, pixels * (6 * cq + 2 * slots)
     )
@@ -94,7 +115,7 @@ def _aggregate(shape: Shape, device: torch.device, dtype: torch.dtype) -> Worklo
     pixels, slots = b * h * w, h + w - 1
     weights = torch.randn(b, slots, h, w, device=device, dtype=dtype).softmax(1)
     inputs = [weights, torch.randn(shape, device=device, dtype=dtype)]
-    peers: dict[str, Function] = {"einsum": reference.aggregate}
+    peers: dict[str, Function] = {"einsum": reference.aggregate, "matmul": _matmul_aggregate}
     return Workload(
         inputs, gazeops.criss_cross_aggregate, peers, 6 * pixels * slots * cv, pixels * (5 * cv + 3 * slots)
     )
