@@ -1,0 +1,12 @@
+import pytest
+import torch
+
+from tests.ops.conftest import native_kernels_on_nan_filled_outputs  # noqa: F401
+
+
+@pytest.fixture
+def tf32(request):
+    """Parametrise it indirectly with whether torch allows TF32."""
+    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, request.param
+    yield request.param
+    torch.backends.cuda.matmul.allow_tf32 = before

@@ -1,0 +1,92 @@
+"""The Triton kernels, run on CPU tensors by Triton's interpreter through their real launch code.
+
+TRITON_INTERPRET=1 would hold for the whole process, and so rule out a real GPU and compiling. This switches the
+interpreter on for one test at a time.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import types
+import warnings
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from gazeops.ops import kernels
+from tests.ops.targets import Target
+
+
+@contextlib.contextmanager
+def triton_kernels_on_cpu_tensors(hopper):
+    """Sends the ops to the Triton launchers, with the settings for this kind of GPU."""
+    pytest.importorskip("triton")
+    with (
+        mock.patch.object(kernels, "triton_or_cpu", lambda family, x: kernels.triton(family)),
+        mock.patch.object(kernels.triton("attention"), "is_hopper", lambda device: hopper),
+    ):
+        yield
+
+
+def _with_bfloat16(builder):
+    """The interpreter multiplies the bits of bfloat16 as integers, and truncates where a GPU rounds."""
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
+
+    create_dot, cast = builder.create_dot, builder.cast_impl
+
+    def widen(x):
+        if x.dtype.scalar != tl.bfloat16:
+            return TensorHandle(x.data.astype(np.float32), tl.float32)
+        return TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def cast_impl(x, dtype):
+        if dtype.scalar != tl.bfloat16:
+            return cast(widen(x) if x.dtype.scalar == tl.bfloat16 else x, dtype)
+        return TensorHandle(torch.tensor(x.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+
+    return mock.patch.multiple(
+        builder, create_dot=lambda a, b, *rest: create_dot(widen(a), widen(b), *rest), cast_impl=cast_impl
+    )
+
+
+@functools.cache
+def _interpreted(function):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    return InterpretedFunction(function)
+
+
+@contextlib.contextmanager
+def interpreted(hopper=True):
+    with triton_kernels_on_cpu_tensors(hopper), contextlib.ExitStack() as stack:
+        import triton
+        import triton.language as tl
+        from triton.runtime import interpreter
+
+        # The interpreter swaps the language's functions at every call, which takes most of its time. Once will do.
+        scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+        stack.callback(scope.restore)
+        builder = interpreter.interpreter_builder
+        for patch in (
+            mock.patch.object(interpreter, "_patch_lang", lambda function: type(scope)()),
+            mock.patch.multiple(
+                triton.JITFunction,
+                run=lambda self, *args, **kwargs: _interpreted(self.fn).run(*args, **kwargs),
+                __call__=lambda self, *args, **kwargs: _interpreted(self.fn).rewrite()(*args, **kwargs),
+            ),
+            mock.patch.object(
+                builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)
+            ),
+            _with_bfloat16(builder),
+            warnings.catch_warnings(action="ignore", category=RuntimeWarning),  # numpy's, about NaN and inf
+        ):
+            stack.enter_context(patch)
+        yield
+
+
+TARGET = Target(
+    "triton", dtypes=(torch.float32, torch.float16), toolkits=("triton",), active=interpreted, emulated=True
+)
