@@ -58,7 +58,7 @@ def frames_per_second(predictor: Predictor, frames: int, height: int) -> dict[st
 
 
 def main(
-    model: str = "spmcca", image_size: int = 448, frames: int = 96, height: int = 720, device: str = "auto"
+    model: str = "spmcca", image_size: int = 448, frames: int = 48, height: int = 720, device: str = "auto"
 ) -> None:
     """Time a model with random weights on a generated video with one face."""
     network = create_model(model, pretrained_trunk=False, image_size=image_size)

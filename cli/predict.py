@@ -28,7 +28,7 @@ def predict(
         int | None,
         typer.Option(help="The longer side to look for faces at. Default: 1280, or 640 for video."),
     ] = None,
-    batch_size: Annotated[int, typer.Option(help="Faces in each call of the model.")] = 16,
+    batch_size: Annotated[int | None, typer.Option(help="Faces in each call of the model.")] = None,
     device: Annotated[
         str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")
     ] = None,

@@ -21,13 +21,14 @@ def stage(
 
     Closing the stage stops its threads and closes `items`.
     """
-    pool = ThreadPoolExecutor(min(cores(), MAX_THREADS))
+    threads = min(cores(), MAX_THREADS)
+    pool = ThreadPoolExecutor(threads)
 
     def start_next(_: int) -> Future[Result] | None:
         return next((pool.submit(function, item) for item in items), None)
 
     try:
-        with closing(items), closing(map_ahead(start_next, count(), ahead)) as started:
+        with closing(items), closing(map_ahead(start_next, count(), max(ahead, threads))) as started:
             while future := next(started):
                 yield future.result()
     finally:

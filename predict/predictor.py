@@ -32,10 +32,10 @@ class Predictor:
         device: str | torch.device | None = None,
         cropped: bool = False,
         detector: Detector | None = None,
-        batch_size: int = 16,
+        batch_size: int | None = None,
         precision: Precision = "float32",
     ) -> None:
-        if not 1 <= batch_size <= 1024:
+        if batch_size is not None and not 1 <= batch_size <= 1024:
             raise InputError(f"the batch size must be from 1 to 1024; got {batch_size}")
         if isinstance(model, GazeModel):
             self.model = model if device is None else model.to(choose_device(device, 1))
@@ -48,7 +48,8 @@ class Predictor:
                 "Gaze360, RT-GENE or your own photos, or give it normalised crops with --cropped."
             )
         self.infer = Inference(self.model, precision)
-        self.cropped, self.batch_size = cropped, batch_size
+        self.cropped = cropped
+        self.batch_size = batch_size or best_batch_size(self.model.options.image_size, self.infer.device)
         self.detector = detector or Detector()
         if self.model.needs_eyes or not cropped:
             self.detector(np.zeros((32, 32, 3), np.uint8))  # opens it, before any threads or output
@@ -125,6 +126,11 @@ class Predictor:
         for frame, located in waiting:
             frame.faces = [next(faces) for _ in located]
             yield frame
+
+
+def best_batch_size(image_size: int, device: torch.device) -> int:
+    # A CPU slows down once a batch's feature maps leave its caches.
+    return min(16, max(1, 448**2 // image_size**2)) if device.type == "cpu" else 16
 
 
 def eyes_in_crop(detector: Detector, crop: np.ndarray) -> np.ndarray | None:

@@ -39,6 +39,7 @@ def read(tmp_path):
         CLEAN.replace("train", "Train").replace("val", "Validation"),
         CLEAN.replace("-", "−").replace("10.5", "10.5°"),
         CLEAN.replace("\n", ",note,,\n"),
+        CLEAN.replace("pitch_deg", "pitch_deg,face_x,face_y,face_w,face_h"),
         CLEAN + CLEAN.splitlines()[0],
     ],
 )
@@ -68,7 +69,7 @@ def test_a_table_reads_the_same_however_it_was_saved(read, text):
         ("image,yaw_rad,pitch_rad\na,0.1,0.2\nb,25,0", "line 3: yaw 25 .*in degrees"),
         (HEADER + "\na,0.4,-0.2" * 20, "look like radians"),
         (f"{HEADER},split\na,1,2,holdout", "line 2: split is 'holdout'"),
-        (f"{HEADER},person\na,1,2,ann\nb,1,2,", "line 3: person must be"),
+        (f"{HEADER},person\na,1,2,ann\nb,1,2,", "line 3: person is ''"),
         (f"{BOXED}\na,1,2,0.1,0.1,0.5,0.5", "line 2: .*in pixels"),
         (f"{BOXED}\na,1,2,1e9,0,50,50", "line 2: .*limit"),
         (f'{BOXED}\na,1.5,2,"1,200",0,50,50', "line 2: face_x is '1,200', which may be"),
@@ -121,7 +122,7 @@ def test_without_people_the_last_images_are_held_out(read):
     "text",
     [
         f"{HEADER},person,split\na,0,0,Ann,train\nb,0,0,ann ,test",
-        f"{HEADER},person\na,0,0,ann\nb,0,0,ann",
+        f"{HEADER},person,split\na,0,0,zo\u00eb,\nb,0,0,zoe\u0308,",
         f"{HEADER},split\na,0,0,train\n./a,0,0,test",
     ],
 )

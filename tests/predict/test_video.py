@@ -56,7 +56,7 @@ def test_frames_do_not_pile_up_and_leaving_early_stops_the_threads(tmp_path, pre
     locate = predictor._locate_frame
     predictor._locate_frame = lambda frame: alive.add(frame) or locate(frame)
     for frame in predictor.stream(write_video(tmp_path / "a.avi", FACES * 10)):
-        assert len(alive) <= 4 * predictor.batch_size
+        assert len(alive) <= 20
         if frame.index == 80:
             break
     assert threading.active_count() == threads

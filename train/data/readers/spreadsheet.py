@@ -61,3 +61,12 @@ def records(
             yield line, dict(zip(names, cells + [""] * len(names), strict=False))
     except csv.Error as error:
         raise InputError(f"{place(file, header_line + reader.line_num)}: {error}") from None
+
+
+def blank_columns(rows: Iterator[tuple[int, dict[str, str]]], columns: set[str]) -> set[str]:
+    """Those of `columns` that no row fills in."""
+    for _, cells in rows:
+        columns = {name for name in columns if not cells[name]}
+        if not columns:
+            break
+    return columns

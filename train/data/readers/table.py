@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import unicodedata
 from array import array
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,14 +15,15 @@ import numpy as np
 from gazeops.errors import InputError
 from gazeops.train.data.cutting import Cut, cut_photo, read_image
 from gazeops.train.data.dataset import Dataset, Labels, Source, place
-from gazeops.train.data.readers.spreadsheet import find_header, records
+from gazeops.train.data.readers.spreadsheet import blank_columns, find_header, records
 from gazeops.train.data.readers.text import image_path, number
 
 DEGREES = ("yaw_deg", "pitch_deg")
 RADIANS = ("yaw_rad", "pitch_rad")
 BOX = ("face_x", "face_y", "face_w", "face_h")
 EYES = ("left_eye_x", "left_eye_y", "right_eye_x", "right_eye_y")
-KNOWN = {"image", "person", "split", "yaw", "pitch", *DEGREES, *RADIANS, *BOX, *EYES}
+OPTIONAL = {"person", "split", *BOX, *EYES}
+KNOWN = {"image", "yaw", "pitch", *DEGREES, *RADIANS, *OPTIONAL}
 SPLIT_NAMES = {
     "train": "train",
     "training": "train",
@@ -98,7 +100,8 @@ class Numbers:
 def read(path: Path) -> Dataset:
     file = str(path)
     header_line, separator, names = find_header(path, KNOWN)
-    unit, has_box, has_eyes = check_columns(place(file, header_line), names)
+    used = set(names) - blank_columns(records(path, header_line, separator, names), OPTIONAL & set(names))
+    unit, has_box, has_eyes = check_columns(place(file, header_line), used)
     labels, numbers = Labels(), Numbers(file)
     images, boxes, centres = [], array("d"), array("d")
     spellings: dict[str, str] = {}  # "P01" and "p01" are one person
@@ -108,10 +111,9 @@ def read(path: Path) -> Dataset:
         angles = numbers.parse(cells, unit, line)
         if unit == DEGREES:
             angles = to_radians(angles, where)
-        person = person_of(cells, where)
-        labels.add(
-            file, line, angles, spellings.setdefault(person.casefold(), person), split_of(cells, where)
-        )
+        person = person_of(cells["person"], where) if "person" in used else ""
+        split = split_of(cells["split"], where) if "split" in used else ""
+        labels.add(file, line, angles, spellings.setdefault(person.casefold(), person), split)
         box = numbers.parse(cells, BOX, line) if has_box else []
         eyes = numbers.parse(cells, EYES, line) if has_eyes else []
         if any(abs(value) > MAX_PIXEL for value in box + eyes):
@@ -137,7 +139,7 @@ def read(path: Path) -> Dataset:
     return data
 
 
-def check_columns(where: str, names: list[str]) -> tuple[tuple[str, str], bool, bool]:
+def check_columns(where: str, names: set[str]) -> tuple[tuple[str, str], bool, bool]:
     """The angles' columns, and whether there are face boxes and eye centres."""
 
     def has(group: tuple[str, ...]) -> bool:
@@ -150,7 +152,7 @@ def check_columns(where: str, names: list[str]) -> tuple[tuple[str, str], bool, 
     if len(units) > 1:
         raise InputError(f"{where}: the angles are given in both degrees and radians; keep one pair")
     if not units:
-        problem = "yaw and pitch need their unit" if {"yaw", "pitch"} & set(names) else "no angles found"
+        problem = "yaw and pitch need their unit" if {"yaw", "pitch"} & names else "no angles found"
         raise InputError(f"{where}: {problem}. Call the columns yaw_deg, pitch_deg or yaw_rad, pitch_rad.")
     if "image" not in names:
         raise InputError(f"{where}: there is no column called image")
@@ -164,16 +166,16 @@ def to_radians(degrees: list[float], where: str) -> list[float]:
     return [math.radians(value) for value in degrees]
 
 
-def person_of(cells: dict[str, str], where: str) -> str:
-    person = " ".join(cells.get("person", "").split())
-    if "person" in cells and not 0 < len(person) <= MAX_PERSON_LENGTH:
-        raise InputError(f"{where}: person must be a name of 1 to {MAX_PERSON_LENGTH} characters")
+def person_of(cell: str, where: str) -> str:
+    person = " ".join(unicodedata.normalize("NFKC", cell).split())
+    if not 0 < len(person) <= MAX_PERSON_LENGTH or re.search(r"[\x00-\x1f\x7f-\x9f]", person):
+        raise InputError(
+            f"{where}: person is {cell[:40]!r}, not a name of 1 to {MAX_PERSON_LENGTH} characters"
+        )
     return person
 
 
-def split_of(cells: dict[str, str], where: str) -> str:
-    if "split" not in cells:
-        return ""
-    if cells["split"].casefold() not in SPLIT_NAMES:
-        raise InputError(f"{where}: split is {cells['split']!r}, not train, val or test")
-    return SPLIT_NAMES[cells["split"].casefold()]
+def split_of(cell: str, where: str) -> str:
+    if cell.casefold() not in SPLIT_NAMES:
+        raise InputError(f"{where}: split is {cell!r}, not train, val or test")
+    return SPLIT_NAMES[cell.casefold()]
