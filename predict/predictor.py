@@ -14,7 +14,7 @@ from gazeops.predict.detector import Detector
 from gazeops.predict.pipeline import stage
 from gazeops.predict.sources import Face, Frame, Inputs, Source, find_sources, frames_of
 from gazeops.train.data.cutting import Cut, cut_photo, read_image, resize
-from gazeops.train.world import choose_device as choose_device
+from gazeops.train.world import choose_device
 
 # A face whose angles are still to come, and the crops to get them from.
 Located = list[tuple[Face, Cut]]
@@ -38,9 +38,9 @@ class Predictor:
         if batch_size is not None and not 1 <= batch_size <= 1024:
             raise InputError(f"the batch size must be from 1 to 1024; got {batch_size}")
         if isinstance(model, GazeModel):
-            self.model = model if device is None else model.to(choose_device(device, 1))
+            self.model = model if device is None else model.to(choose_device(device))
         else:
-            self.model = load_model(model, choose_device(device, 1))
+            self.model = load_model(model, choose_device(device))
         if self.model.framing.camera_normalised and not cropped:
             raise InputError(
                 "this model was trained on camera-normalised faces, which take a calibrated camera and the "

@@ -25,7 +25,10 @@ def read(root: Path) -> Dataset:
             notes.append(f"{folder} is in none of the three folds and is left out.")
             continue
         split = SPLIT_OF[person]
-        for line, index, angles in rows_of(file):
+        rows = list(rows_of(file))
+        if not rows:
+            raise InputError(f"{file} has no rows")
+        for line, index, angles in rows:
             for kind in ("original",) if split == "val" else ("original", "inpainted"):
                 # The set names the eyes from the person's side, so its right eye is on the image's left.
                 face, *eyes = (
