@@ -19,11 +19,19 @@ inline std::array<int64_t, 4> dense_strides(Shape sizes, bool channels_last) {
 
 inline bool is_dense(const Tensor& t, bool channels_last) {
   const Shape sizes = t.sizes(), strides = t.strides();
+  if (sizes.size() == 1) return sizes[0] < 2 || strides[0] == 1;
   const auto wanted = dense_strides(sizes, channels_last);
   for (size_t axis = 0; axis < sizes.size(); ++axis) {
     if (sizes[axis] > 1 && strides[axis] != wanted[axis]) return t.numel() == 0;
   }
   return true;
+}
+
+// The data of a tensor that must be float32 and dense, with this shape, on the device of `like`.
+inline float* dense_floats(const Tensor& t, const char* name, Shape shape, const Tensor& like, bool channels_last = false) {
+  expect(t, name, shape, like, ScalarType::Float);
+  STD_TORCH_CHECK(is_dense(t, channels_last), name, " must be dense");
+  return static_cast<float*>(t.data_ptr());
 }
 
 // `t` itself if it is dense in this format, else a copy that is.

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "cpu/launch.h"
+#include "cpu/lines.h"
 
 namespace gazeops::cpu {
 namespace {
@@ -11,21 +11,9 @@ namespace {
 constexpr int64_t kDepth = 128, kWidth = 64;
 
 void pack(const float* from, Left b, int64_t depth, int64_t width, Matrix to) {
-  if (b.column_step == 1) {
-    for (int64_t i = 0; i < depth; ++i) {
-      for (int64_t j = 0; j < width; j += kLanes) store(to[i] + j, load(from + i * b.row_step + j));
-    }
-    return;
-  }
-  for (int64_t j = 0; j < width; j += kLanes) {
-    for (int64_t i = 0; i < depth; i += kLanes) {
-      Vec square[kLanes];
-#pragma GCC unroll 16
-      for (int r = 0; r < kLanes; ++r) square[r] = load(from + (j + r) * b.column_step + i, depth - i);
-      transpose(square);
-#pragma GCC unroll 16
-      for (int r = 0; r < kLanes; ++r) store(to[i + r] + j, square[r]);
-    }
+  if (b.column_step != 1) return transpose({const_cast<float*>(from), b.column_step}, width, depth, to);
+  for (int64_t i = 0; i < depth; ++i) {
+    for (int64_t j = 0; j < width; j += kLanes) store(to[i] + j, load(from + i * b.row_step + j));
   }
 }
 

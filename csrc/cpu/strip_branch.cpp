@@ -9,17 +9,6 @@ namespace {
 
 using Optional = std::optional<Tensor>;
 
-// Fresh memory for a matrix. Its rows are an odd number of cache lines apart, to spread them over the cache's sets.
-struct Buffer : Matrix {
-  Tensor memory;
-
-  Buffer(const Tensor& like, int64_t rows, int64_t columns)
-      : memory(torch::stable::new_empty(like, {rows * (columns | 16)}, ScalarType::Float)) {
-    data = static_cast<float*>(memory.data_ptr());
-    pitch = columns | 16;
-  }
-};
-
 // to[3 * i + t] = taps[t][i], or the other way round.
 void interleave(const float* __restrict taps, int64_t channels, float* __restrict to) {
   for (int64_t i = 0; i < channels; ++i) {
@@ -77,9 +66,7 @@ class Branch {
   }
 
   float* floats(const Tensor& t, const char* name, Shape shape, bool channels_last = false) const {
-    expect(t, name, shape, strip_, ScalarType::Float);
-    STD_TORCH_CHECK(t.dim() == 1 ? t.stride(0) == 1 : is_dense(t, channels_last), name, " must be dense");
-    return static_cast<float*>(t.data_ptr());
+    return dense_floats(t, name, shape, strip_, channels_last);
   }
 
   Buffer buffer(int64_t columns) const { return {strip_, rows, columns}; }

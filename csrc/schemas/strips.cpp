@@ -24,4 +24,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(gazeops_kernels, m) {
       "float eps, Tensor? mix, Tensor mean, Tensor variance, Tensor convolved, Tensor(a!)? strip_grad, "
       "Tensor(b!)? weight_grad, Tensor(c!)? mix_grad, Tensor(d!) scale_grad, Tensor(e!) shift_grad, "
       "Tensor(f!) bias_grad) -> ()");
+  m.def(
+      "spnet_gate(Tensor rows, Tensor cols, Tensor weight, Tensor bias, Tensor? x, Tensor(a!) out, "
+      "Tensor(b!)? logits) -> ()");
+  m.def(
+      "spnet_gate_backward(Tensor grad, Tensor rows, Tensor cols, Tensor weight, Tensor? x, Tensor saved, "
+      "Tensor(a!) row_grad, Tensor(b!) col_grad, Tensor(c!) weight_grad, Tensor(d!) bias_grad) -> ()");
 }

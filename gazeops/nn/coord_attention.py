@@ -1,13 +1,26 @@
 """Coordinate attention (Hou, Zhou and Feng, CVPR 2021)."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gazeops.nn.plain import is_plain_conv
 from gazeops.ops.strips import gate_by_strips
+from gazeops.ops.strips.pool import POOL
 
 Layer = Callable[[Tensor], Tensor]
+
+
+def _pointwise(conv: Any, x: Tensor) -> Tensor:
+    """`conv(x)`. On strips, a CPU convolution spends longer on setting up than a matrix product takes."""
+    if not x.is_cpu or POOL.why_reference(x) or not is_plain_conv(conv, (1, 1)):
+        return conv(x)
+    # Unlike flatten, as_strided gives the gradient the weight's very strides, which DDP insists on.
+    matrix = conv.weight.as_strided(conv.weight.shape[:2], conv.weight.stride()[:2])
+    return F.linear(x.permute(0, 2, 3, 1), matrix, conv.bias).permute(0, 3, 1, 2)
 
 
 def coord_attention(
@@ -23,9 +36,9 @@ def coord_attention(
     """`x * a_h * a_w` from the given layers, plus x with `skip`."""
 
     def factors(rows: Tensor, cols: Tensor) -> tuple[Tensor, Tensor]:
-        hidden = act(bn1(conv1(torch.cat([rows[..., None], cols[..., None]], 2))))
+        hidden = act(bn1(_pointwise(conv1, torch.cat([rows.mT, cols.mT], 1).mT[..., None])))
         rows, cols = hidden.split([rows.shape[2], cols.shape[2]], 2)
-        return gate(conv_h(rows)).squeeze(3), gate(conv_w(cols.mT)).squeeze(2)
+        return gate(_pointwise(conv_h, rows)).squeeze(3), gate(_pointwise(conv_w, cols.mT)).squeeze(2)
 
     return gate_by_strips(x, factors, product=True, skip=skip)
 

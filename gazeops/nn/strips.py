@@ -5,39 +5,21 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as every_module
 
-from gazeops.ops.strips import gate_by_map, gate_by_strips, strip_pool, strip_relu
+from gazeops.nn.plain import is_plain, is_plain_conv
+from gazeops.ops.strips import gate_by_map, gate_by_spnet, gate_by_strips, strip_pool, strip_relu
 from gazeops.ops.strips.branch import BRANCH
-from gazeops.ops.strips.shapes import is_channels_last
-from gazeops.ops.tensors import autocast
+from gazeops.ops.strips.shapes import check_map, is_channels_last
+from gazeops.ops.strips.spnet import SPNET_GATE
+from gazeops.ops.tensors import autocast, autocast_dtype
 
 
-def _is_plain(module: Any, kind: type) -> bool:
-    """Whether computing with the module's parameters does all that calling it would."""
-    return type(module) is kind and not (
-        "forward" in module.__dict__
-        or module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
-    )
-
-
-def _is_plain_conv(conv: Any, kernel: tuple[int, int]) -> bool:
-    return (
-        _is_plain(conv, nn.Conv2d)
-        and (conv.kernel_size, conv.padding) == (kernel, (kernel[0] // 2, kernel[1] // 2))
-        and (conv.stride, conv.dilation, conv.groups, conv.padding_mode) == ((1, 1), (1, 1), 1, "zeros")
-    )
-
-
-def _can_fuse(strip: Tensor, conv: Any, kernel: tuple[int, int], norm: Any, mix: Tensor | None) -> bool:
-    if not (strip.is_cpu and _is_plain_conv(conv, kernel) and _is_plain(norm, nn.BatchNorm2d)):
+def _can_fuse_branch(
+    strip: Tensor, conv: Any, kernel: tuple[int, int], norm: Any, mix: Tensor | None
+) -> bool:
+    if not strip.is_cpu or BRANCH.why_reference(strip):
+        return False
+    if not (is_plain_conv(conv, kernel) and is_plain(norm, nn.BatchNorm2d)):
         return False
     weight, (batch, channels, length) = conv.weight, strip.shape
     return (
@@ -50,7 +32,6 @@ def _can_fuse(strip: Tensor, conv: Any, kernel: tuple[int, int], norm: Any, mix:
         and channels == weight.shape[1]
         and channels % 16 == weight.shape[0] % 16 == 0
         and batch * length > 1
-        and not BRANCH.why_reference(strip)
     )
 
 
@@ -58,7 +39,7 @@ def _branch(
     strip: Tensor, axis: int, conv: Any, norm: Any, mix: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
     """norm(conv(strip)), then the 1×1 convolution `mix` if given. `axis` is the one that pooling took away."""
-    if not _can_fuse(strip, conv, (3, 1) if axis == 3 else (1, 3), norm, mix):
+    if not _can_fuse_branch(strip, conv, (3, 1) if axis == 3 else (1, 3), norm, mix):
         out = norm(conv(strip.unsqueeze(axis)))
         return (out if mix is None else F.conv2d(out, mix, bias)).squeeze(axis)
     running = norm.running_mean, norm.running_var
@@ -77,14 +58,35 @@ def _branches(block: Any, rows: Tensor, cols: Tensor) -> tuple[Tensor, Tensor]:
     return _branch(rows, 3, block.conv1, block.bn1), _branch(cols, 2, block.conv2, block.bn2)
 
 
+def _can_fuse_conv3(x: Tensor, conv: Any) -> bool:
+    return (
+        x.is_cpu
+        and not SPNET_GATE.why_reference(x)
+        and is_plain_conv(conv, (1, 1))
+        and conv.bias is not None
+        and x.dtype == conv.weight.dtype == torch.float32
+        and autocast_dtype(x) is None
+        and conv.in_channels == conv.out_channels <= 1024  # each thread keeps a sum of the weight's size
+        and conv.in_channels % 16 == 0
+        and x.shape[0] > 0
+    )
+
+
 def spnet_gate(x: Tensor, block: Any) -> Tensor:
     """The gate alone, with the ReLU, as SPNet's `SPBlock` returns it."""
-    return block.conv3(strip_relu(*_branches(block, *strip_pool(x)), is_channels_last(x))).sigmoid()
+    rows, cols = _branches(block, *strip_pool(x))
+    conv3, channels_last = block.conv3, is_channels_last(x)
+    if _can_fuse_conv3(x, conv3):
+        return SPNET_GATE(rows, cols, conv3.weight, conv3.bias, channels_last)
+    return conv3(strip_relu(rows, cols, channels_last)).sigmoid()
 
 
 def strip_pool_gate(x: Tensor, block: Any, relu: bool) -> Tensor:
     """x times its gate."""
+    check_map("x", x)
     conv3 = block.conv3
+    if relu and _can_fuse_conv3(x, conv3):
+        return gate_by_spnet(x, lambda rows, cols: _branches(block, rows, cols), conv3.weight, conv3.bias)
 
     def logits(rows: Tensor, cols: Tensor) -> Tensor:
         rows, cols = _branches(block, rows, cols)
@@ -99,7 +101,7 @@ def strip_pool_gate(x: Tensor, block: Any, relu: bool) -> Tensor:
             _branch(cols, 2, block.conv2, block.bn2, conv3.weight),
         )
 
-    if relu or not _is_plain_conv(conv3, (1, 1)):
+    if relu or not is_plain_conv(conv3, (1, 1)):
         return gate_by_map(x, logits)
     return gate_by_strips(x, separate_logits)
 

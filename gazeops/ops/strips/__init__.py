@@ -8,6 +8,7 @@ from torch import Tensor
 from gazeops.ops.strips.gates import MAP_GATE, STRIP_GATE, STRIP_RELU
 from gazeops.ops.strips.pool import LINKED_POOL, POOL
 from gazeops.ops.strips.shapes import check_map, is_channels_last
+from gazeops.ops.strips.spnet import SPNET_GATED
 from gazeops.ops.tensors import autocast_dtype
 
 Links = tuple[Tensor | None, ...]
@@ -69,3 +70,11 @@ def gate_by_map(x: Tensor, logits: Callable[[Tensor, Tensor], Tensor]) -> Tensor
     rows, cols, links = _pool_for_gate(x, "map", 0.0)
     wide, values = _promoted(x, logits(rows, cols))
     return MAP_GATE(wide, values, *(links if wide.dtype == x.dtype else _NO_LINKS)[:2])
+
+
+def gate_by_spnet(
+    x: Tensor, strips: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], weight: Tensor, bias: Tensor
+) -> Tensor:
+    """`gate_by_map` for logits that are a 1×1 convolution of `strip_relu(*strips(...))`. See spnet.py."""
+    rows, cols, links = _pool_for_gate(x, "map", 0.0)
+    return SPNET_GATED(x, *strips(rows, cols), weight, bias, *links[:2])

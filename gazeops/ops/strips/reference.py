@@ -38,3 +38,7 @@ def branch(
     out = F.conv1d(strip.to(weight.dtype), weight.flatten(2), padding=1)
     out = F.batch_norm(out, mean, variance, scale, shift, training=mean is None, eps=eps)
     return (out if mix is None else F.conv1d(out, mix.flatten(2), bias)).to(strip.dtype)
+
+
+def spnet_gate(rows: Tensor, cols: Tensor, weight: Tensor, bias: Tensor, channels_last: bool) -> Tensor:
+    return F.conv2d(relu(rows, cols, channels_last), weight, bias).sigmoid()
