@@ -104,8 +104,8 @@ def _against_eager(workload: Workload) -> Workload:
 CASES = [
     Case(name, "B, C, H, W", SHAPES, build, cpu_target=2, gpu_target=2)
     for name, build in {
-        "strip_pool_gate": _gate,
-        "strip_pool_gate_relu": _relu_gate,
+        "strip_gate_layer": _gate,
+        "strip_gate_relu": _relu_gate,
         "spnet_gate": _gate_alone,
         "coord_attention": _coord_attention,
     }.items()

@@ -24,7 +24,8 @@ void large_matmul(int64_t m, int64_t n, int64_t k, Left a, Left b, Matrix c) {
   const int64_t threads = torch::stable::get_num_threads(), panels = ceil_div(n, kWidth);
   const int64_t wanted = std::max(threads / std::gcd(threads, panels), ceil_div(m, 512));
   const int64_t height = round_up(std::max<int64_t>(ceil_div(m, wanted), 24), 6), bands = ceil_div(m, height);
-  for_each_task(panels * bands, height * k * kWidth / kLanes, kDepth * kWidth, [&](int64_t task, float* scratch) {
+  for_each_task(panels * bands, height * k * kWidth / kLanes, 0, [&](int64_t task, float*) {
+    alignas(64) float scratch[kDepth * kWidth];
     const int64_t top = task / panels * height, left = task % panels * kWidth;
     const int64_t width = std::min(kWidth, n - left);
     const Matrix block = {scratch, kWidth};

@@ -18,6 +18,10 @@ struct Buffer : Matrix {
   }
 };
 
+inline void add(const float* __restrict from, int64_t count, float* __restrict to) {
+  for (int64_t i = 0; i < count; ++i) to[i] += from[i];
+}
+
 // c [m, n] from a [m, k] and b [k, n], where n is a whole number of vectors and b is dense along one of its axes.
 void large_matmul(int64_t m, int64_t n, int64_t k, Left a, Left b, Matrix c);
 

@@ -33,7 +33,8 @@ void for_each_task(int64_t tasks, int64_t work, int64_t floats, const Body& body
   constexpr int64_t kWorkPerTurn = 1 << 15;
   const int64_t turn = std::max<int64_t>(1, kWorkPerTurn / std::max<int64_t>(work, 1));
   const int64_t threads = std::min<int64_t>(torch::stable::get_num_threads(), ceil_div(tasks, turn));
-  floats = round_up(floats, 16);
+  // A gap of a page keeps each core's prefetcher from pulling in the lines that its neighbour is writing.
+  if (floats > 0) floats = round_up(floats, 16) + (threads > 1 ? 1024 : 0);
   std::optional<Tensor> memory;  // from torch's allocator, so that its profiler counts it
   if (floats > 0) {
     memory = torch::stable::empty({threads * floats}, ScalarType::Float, std::nullopt,

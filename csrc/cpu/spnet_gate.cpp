@@ -90,10 +90,6 @@ void write_tile(Matrix from, const Lines& map, Tile t) {
   write({from.data, from.pitch, 0}, part_of(map, t), {t.sample, 0, 1});
 }
 
-void add(const float* __restrict from, int64_t count, float* __restrict to) {
-  for (int64_t i = 0; i < count; ++i) to[i] += from[i];
-}
-
 void forward(Tensor rows, Tensor cols, Tensor weight, Tensor bias, Optional x, Tensor out, Optional logits) {
   const Gate g(out, "out", rows, cols, weight);
   const float* offset = dense_floats(bias, "bias", {g.channels}, out);

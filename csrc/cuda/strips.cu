@@ -17,6 +17,7 @@ constexpr int slots(bool wide) { return wide ? 4 : 2; }
 
 struct Math {
   static __device__ __forceinline__ float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+  static __device__ __forceinline__ float sigmoid_of_sum(float a, float b) { return sigmoid(a + b); }
 };
 
 struct Tiling {

@@ -17,13 +17,15 @@ STABLE_TORCH_LIBRARY_FRAGMENT(gazeops_kernels, m) {
   m.def("map_gate_backward(Tensor grad, Tensor x, Tensor logits, Tensor(a!) out) -> ()");
   // For the CPU only.
   m.def(
-      "strip_branch(Tensor strip, Tensor weight, Tensor scale, Tensor shift, bool live, float eps, Tensor? mix, "
-      "Tensor? bias, Tensor(a!) out, Tensor(b!) mean, Tensor(c!) variance, Tensor(d!) convolved) -> ()");
+      "strip_branches(Tensor rows, Tensor cols, Tensor weight1, Tensor scale1, Tensor shift1, Tensor weight2, "
+      "Tensor scale2, Tensor shift2, Tensor? mix, Tensor? bias, bool live, float eps, Tensor(a!) row_out, "
+      "Tensor(b!) col_out, Tensor(c!) statistics, Tensor(d!) convolved) -> ()");
   m.def(
-      "strip_branch_backward(Tensor grad, Tensor strip, Tensor weight, Tensor scale, Tensor shift, bool live, "
-      "float eps, Tensor? mix, Tensor mean, Tensor variance, Tensor convolved, Tensor(a!)? strip_grad, "
-      "Tensor(b!)? weight_grad, Tensor(c!)? mix_grad, Tensor(d!) scale_grad, Tensor(e!) shift_grad, "
-      "Tensor(f!) bias_grad) -> ()");
+      "strip_branches_backward(Tensor row_grad, Tensor col_grad, Tensor rows, Tensor cols, Tensor weight1, "
+      "Tensor scale1, Tensor shift1, Tensor weight2, Tensor scale2, Tensor shift2, Tensor? mix, bool live, "
+      "float eps, Tensor statistics, Tensor convolved, Tensor(a!) drows, Tensor(b!) dcols, "
+      "Tensor(c!)? dweight1, Tensor(d!) dscale1, Tensor(e!) dshift1, Tensor(f!)? dweight2, Tensor(g!) dscale2, "
+      "Tensor(h!) dshift2, Tensor(i!)? dmix, Tensor(j!)? dbias) -> ()");
   m.def(
       "spnet_gate(Tensor rows, Tensor cols, Tensor weight, Tensor bias, Tensor? x, Tensor(a!) out, "
       "Tensor(b!)? logits) -> ()");

@@ -10,10 +10,11 @@
 
 namespace gazeops::strips {
 
-template <int Maps, bool Strips>
+// `Sigmoid`: the formula sees its strips only through sigmoid_of_sum, so a device may hand them over in another form.
+template <int Maps, bool Strips, bool Sigmoid = false>
 struct Reads {
   static constexpr int kMaps = Maps;
-  static constexpr bool kStrips = Strips;
+  static constexpr bool kStrips = Strips, kSigmoid = Sigmoid;
 };
 
 // Formulas to spread: the value goes into a map.
@@ -22,8 +23,10 @@ struct Zero : Reads<0, false> {
   GAZEOPS_FORMULA V at(const V*, V, V, float) { return V{}; }
 };
 
-struct SumGate : Reads<1, true> {
-  GAZEOPS_FORMULA V at(const V* m, V row, V col, float skip) { return m[0] * (Device::sigmoid(row + col) + skip); }
+struct SumGate : Reads<1, true, true> {
+  GAZEOPS_FORMULA V at(const V* m, V row, V col, float skip) {
+    return m[0] * (Device::sigmoid_of_sum(row, col) + skip);
+  }
 };
 
 struct ProductGate : Reads<1, true> {
@@ -57,9 +60,9 @@ struct Pool : Reads<1, false> {
   GAZEOPS_FORMULA Terms<V> at(const V* m, V, V) { return {m[0], m[0]}; }
 };
 
-struct SumGateGradient : Reads<2, true> {
+struct SumGateGradient : Reads<2, true, true> {
   GAZEOPS_FORMULA Terms<V> at(const V* m, V row, V col) {
-    const V gate = Device::sigmoid(row + col);
+    const V gate = Device::sigmoid_of_sum(row, col);
     const V term = m[0] * m[1] * (gate - gate * gate);
     return {term, term};
   }

@@ -1,4 +1,7 @@
-"""Strip pooling layers. The functions take any module with SPNet's children: conv1, bn1, conv2, bn2 and conv3."""
+"""Strip pooling layers. The functions take any module with SPNet's children: conv1 to conv3, bn1 and bn2.
+
+On the CPU, kernels stand in for children that are plain float32 modules. Otherwise the children are called.
+"""
 
 from typing import Any
 
@@ -8,102 +11,116 @@ from torch import Tensor, nn
 
 from gazeops.nn.plain import is_plain, is_plain_conv
 from gazeops.ops.strips import gate_by_map, gate_by_spnet, gate_by_strips, strip_pool, strip_relu
-from gazeops.ops.strips.branch import BRANCH
+from gazeops.ops.strips.branches import BRANCHES, LAYER
 from gazeops.ops.strips.shapes import check_map, is_channels_last
 from gazeops.ops.strips.spnet import SPNET_GATE
 from gazeops.ops.tensors import autocast, autocast_dtype
 
 
-def _can_fuse_branch(
-    strip: Tensor, conv: Any, kernel: tuple[int, int], norm: Any, mix: Tensor | None
-) -> bool:
-    if not strip.is_cpu or BRANCH.why_reference(strip):
-        return False
-    if not (is_plain_conv(conv, kernel) and is_plain(norm, nn.BatchNorm2d)):
-        return False
-    weight, (batch, channels, length) = conv.weight, strip.shape
+def _fits_kernels(conv: Any, kernel: tuple[int, int], bias: bool) -> bool:
     return (
-        conv.bias is None
-        and norm.bias is not None
-        and norm.track_running_stats
-        and norm.momentum is not None
-        and weight.dtype == norm.weight.dtype == torch.float32
-        and (mix is None or (mix.dtype == torch.float32 and mix.shape[0] == mix.shape[1]))
-        and channels == weight.shape[1]
-        and channels % 16 == weight.shape[0] % 16 == 0
-        and batch * length > 1
+        is_plain_conv(conv, kernel)
+        and (conv.bias is not None) == bias
+        and conv.weight.dtype == torch.float32
+        and conv.in_channels % 16 == conv.out_channels % 16 == 0
     )
 
 
-def _branch(
-    strip: Tensor, axis: int, conv: Any, norm: Any, mix: Tensor | None = None, bias: Tensor | None = None
-) -> Tensor:
-    """norm(conv(strip)), then the 1×1 convolution `mix` if given. `axis` is the one that pooling took away."""
-    if not _can_fuse_branch(strip, conv, (3, 1) if axis == 3 else (1, 3), norm, mix):
-        out = norm(conv(strip.unsqueeze(axis)))
-        return (out if mix is None else F.conv2d(out, mix, bias)).squeeze(axis)
-    running = norm.running_mean, norm.running_var
-    given = (None, None) if norm.training else running
-    inputs = *autocast(strip), conv.weight, norm.weight, norm.bias, *given, norm.eps, mix, bias
-    out, mean, variance, _ = BRANCH.torch_op(*inputs)
-    if norm.training:
-        count = strip.shape[0] * strip.shape[2]
-        running[0].lerp_(mean, norm.momentum)
-        running[1].lerp_(variance * (count / (count - 1)), norm.momentum)
-        norm.num_batches_tracked.add_(1)
-    return out
+def _is_ordinary(norm: Any) -> bool:
+    return (
+        is_plain(norm, nn.BatchNorm2d)
+        and norm.track_running_stats
+        and norm.momentum is not None
+        and norm.bias is not None
+        and norm.bias.dtype == torch.float32
+    )
 
 
-def _branches(block: Any, rows: Tensor, cols: Tensor) -> tuple[Tensor, Tensor]:
-    return _branch(rows, 3, block.conv1, block.bn1), _branch(cols, 2, block.conv2, block.bn2)
+def _can_fuse_branches(x: Tensor, block: Any) -> bool:
+    bn1, bn2 = block.bn1, block.bn2
+    return (
+        x.is_cpu
+        and not BRANCHES.why_reference(x)
+        and _fits_kernels(block.conv1, (3, 1), bias=False)
+        and _fits_kernels(block.conv2, (1, 3), bias=False)
+        and _is_ordinary(bn1)
+        and _is_ordinary(bn2)
+        and (bn1.training, bn1.eps) == (bn2.training, bn2.eps)
+        and x.shape[0] * x.shape[2] > 1
+        and x.shape[0] * x.shape[3] > 1
+    )
 
 
-def _can_fuse_conv3(x: Tensor, conv: Any) -> bool:
+def _run_fused(op: Any, block: Any, inputs: list[Tensor], extra: tuple[Tensor, ...] = ()) -> Any:
+    """Call an op of branches.py with the block's parameters, and keep the norms' running statistics."""
+    bn1, bn2 = block.bn1, block.bn2
+    parameters = block.conv1.weight, bn1.weight, bn1.bias, block.conv2.weight, bn2.weight, bn2.bias
+    running = [bn1.running_mean, bn1.running_var, bn2.running_mean, bn2.running_var]
+    outputs = op.torch_op(*inputs, *parameters, *extra, None if bn1.training else torch.stack(running), bn1.eps)
+    if bn1.training:
+        momenta = [bn1.momentum, bn1.momentum, bn2.momentum, bn2.momentum]
+        for average, value, momentum in zip(running, outputs[op.results].unbind(), momenta, strict=True):
+            average.lerp_(value, momentum)
+        torch._foreach_add_([bn1.num_batches_tracked, bn2.num_batches_tracked], 1)
+    return outputs[: op.results]
+
+
+def _called_branches(block: Any, rows: Tensor, cols: Tensor) -> tuple[Tensor, Tensor]:
+    return block.bn1(block.conv1(rows.unsqueeze(3))), block.bn2(block.conv2(cols.unsqueeze(2)))
+
+
+def _branches(x: Tensor, block: Any, rows: Tensor, cols: Tensor) -> tuple[Tensor, Tensor]:
+    if _can_fuse_branches(x, block):
+        return _run_fused(BRANCHES, block, autocast(rows, cols))
+    rows, cols = _called_branches(block, rows, cols)
+    return rows.squeeze(3), cols.squeeze(2)
+
+
+def _can_fuse_relu(x: Tensor, conv3: Any) -> bool:
     return (
         x.is_cpu
         and not SPNET_GATE.why_reference(x)
-        and is_plain_conv(conv, (1, 1))
-        and conv.bias is not None
-        and x.dtype == conv.weight.dtype == torch.float32
+        and _fits_kernels(conv3, (1, 1), bias=True)
+        and conv3.in_channels == conv3.out_channels <= 1024  # each thread keeps a sum of the weight's size
+        and x.dtype == torch.float32
         and autocast_dtype(x) is None
-        and conv.in_channels == conv.out_channels <= 1024  # each thread keeps a sum of the weight's size
-        and conv.in_channels % 16 == 0
         and x.shape[0] > 0
     )
 
 
 def spnet_gate(x: Tensor, block: Any) -> Tensor:
     """The gate alone, with the ReLU, as SPNet's `SPBlock` returns it."""
-    rows, cols = _branches(block, *strip_pool(x))
+    rows, cols = _branches(x, block, *strip_pool(x))
     conv3, channels_last = block.conv3, is_channels_last(x)
-    if _can_fuse_conv3(x, conv3):
+    if _can_fuse_relu(x, conv3):
         return SPNET_GATE(rows, cols, conv3.weight, conv3.bias, channels_last)
     return conv3(strip_relu(rows, cols, channels_last)).sigmoid()
 
 
-def strip_pool_gate(x: Tensor, block: Any, relu: bool) -> Tensor:
-    """x times its gate."""
-    check_map("x", x)
+def _relu_form(x: Tensor, block: Any) -> Tensor:
     conv3 = block.conv3
-    if relu and _can_fuse_conv3(x, conv3):
-        return gate_by_spnet(x, lambda rows, cols: _branches(block, rows, cols), conv3.weight, conv3.bias)
 
-    def logits(rows: Tensor, cols: Tensor) -> Tensor:
-        rows, cols = _branches(block, rows, cols)
-        if relu:
-            return conv3(strip_relu(rows, cols, is_channels_last(x)))
-        return conv3(rows[..., None] + cols[..., None, :])
+    def strips(rows: Tensor, cols: Tensor) -> tuple[Tensor, Tensor]:
+        return _branches(x, block, rows, cols)
+
+    if _can_fuse_relu(x, conv3):
+        return gate_by_spnet(x, strips, conv3.weight, conv3.bias)
+    return gate_by_map(x, lambda rows, cols: conv3(strip_relu(*strips(rows, cols), is_channels_last(x))))
+
+
+def _linear_form(x: Tensor, block: Any) -> Tensor:
+    conv3 = block.conv3
+    if _can_fuse_branches(x, block) and _fits_kernels(conv3, (1, 1), bias=True):
+        return _run_fused(LAYER, block, [x], (conv3.weight, conv3.bias))[0]
+    if not is_plain_conv(conv3, (1, 1)):
+        return gate_by_map(x, lambda rows, cols: conv3(torch.add(*_called_branches(block, rows, cols))))
 
     # With no ReLU before it, conv3 can act on the two strips in place of their sum, the map.
-    def separate_logits(rows: Tensor, cols: Tensor) -> tuple[Tensor, Tensor]:
-        return (
-            _branch(rows, 3, block.conv1, block.bn1, conv3.weight, conv3.bias),
-            _branch(cols, 2, block.conv2, block.bn2, conv3.weight),
-        )
+    def logits(rows: Tensor, cols: Tensor) -> tuple[Tensor, Tensor]:
+        rows, cols = _called_branches(block, rows, cols)
+        return conv3(rows).squeeze(3), F.conv2d(cols, conv3.weight).squeeze(2)
 
-    if relu or not is_plain_conv(conv3, (1, 1)):
-        return gate_by_map(x, logits)
-    return gate_by_strips(x, separate_logits)
+    return gate_by_strips(x, logits)
 
 
 class StripPoolGate(nn.Module):
@@ -125,4 +142,5 @@ class StripPoolGate(nn.Module):
         nn.init.constant_(self.conv3.bias, 3.0)  # type: ignore[arg-type]
 
     def forward(self, x: Tensor) -> Tensor:
-        return strip_pool_gate(x, self, self.relu)
+        check_map("x", x)
+        return _relu_form(x, self) if self.relu else _linear_form(x, self)

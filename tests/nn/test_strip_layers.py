@@ -232,7 +232,7 @@ def test_raw_kernels_check_every_tensor(kind, monkeypatch):
 
     monkeypatch.setattr(kernels, "compiled", Recorder)
     outcome(*make(kind))
-    assert "gazeops_kernels::strip_branch_backward" in {kernel.name() for kernel, _ in calls}
+    assert "gazeops_kernels::strip_branches_backward" in {kernel.name() for kernel, _ in calls}
     for kernel, arguments in calls:
         for index, x in enumerate(arguments):
             for broken in (x[None], x.double(), torch.cat([x, x])) if isinstance(x, torch.Tensor) else ():

@@ -1,5 +1,7 @@
 """Strip pooling and gating in plain PyTorch: the specification of the kernels."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -24,20 +26,26 @@ def relu(rows: Tensor, cols: Tensor, channels_last: bool) -> Tensor:
     return out.contiguous(memory_format=torch.channels_last) if channels_last else out.contiguous()
 
 
-def branch(
-    strip: Tensor,
-    weight: Tensor,
-    scale: Tensor,
-    shift: Tensor,
-    mean: Tensor | None,
-    variance: Tensor | None,
-    eps: float,
-    mix: Tensor | None,
-    bias: Tensor | None,
+def branches(
+    rows: Tensor, cols: Tensor, parameters: Sequence[Tensor], running: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    """`parameters` are the weight, scale and shift of the rows, then of the columns; see branches.py."""
+
+    def branch(strip: Tensor, side: int) -> Tensor:
+        weight, scale, shift = parameters[3 * side : 3 * side + 3]
+        mean, variance = (None, None) if running is None else running[2 * side : 2 * side + 2]
+        out = F.conv1d(strip.to(weight.dtype), weight.flatten(2), padding=1)
+        return F.batch_norm(out, mean, variance, scale, shift, running is None, eps=eps).to(strip.dtype)
+
+    return branch(rows, 0), branch(cols, 1)
+
+
+def layer(
+    x: Tensor, parameters: Sequence[Tensor], mix: Tensor, bias: Tensor, running: Tensor | None, eps: float
 ) -> Tensor:
-    out = F.conv1d(strip.to(weight.dtype), weight.flatten(2), padding=1)
-    out = F.batch_norm(out, mean, variance, scale, shift, training=mean is None, eps=eps)
-    return (out if mix is None else F.conv1d(out, mix.flatten(2), bias)).to(strip.dtype)
+    rows, cols = branches(*pool(x.to(mix.dtype)), parameters, running, eps)
+    rows, cols = F.conv1d(rows, mix.flatten(2), bias), F.conv1d(cols, mix.flatten(2))
+    return gate(x, rows.to(x.dtype), cols.to(x.dtype), False, 0.0)
 
 
 def spnet_gate(rows: Tensor, cols: Tensor, weight: Tensor, bias: Tensor, channels_last: bool) -> Tensor:
