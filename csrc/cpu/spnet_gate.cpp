@@ -1,7 +1,6 @@
 // SPNet's gate, sigmoid(weight relu(rows + cols) + bias), alone or times a map x. It is a matrix product over tiles
 // of pixels, whose left operand is made from the strips on the fly and so never reaches memory.
-#include "cpu/large_matmul.h"
-#include "cpu/lines.h"
+#include "cpu/strip_matrices.h"
 #include "dense.h"
 
 namespace gazeops::cpu {
@@ -33,8 +32,8 @@ class Gate {
     tiles = batch * sample_tiles;
     strips_.emplace(lead, batch * (height + width), channels);
     for_each_task(batch, (height + width) * channels, 0, [&](int64_t sample, float*) {
-      read(lines_of(rows, 3, 2, 1), {sample, 0, 1}, {strips(sample)[0], pitch, 0});
-      read(lines_of(cols, 3, 2, 1), {sample, 0, 1}, {strips(sample)[height], pitch, 0});
+      read(strip_lines(rows), {sample, 0, 1}, {strips(sample)[0], pitch, 0});
+      read(strip_lines(cols), {sample, 0, 1}, {strips(sample)[height], pitch, 0});
     });
   }
 
@@ -84,7 +83,14 @@ Lines part_of(Lines map, Tile t) {
   return map;
 }
 
-void read_tile(const Lines& map, Tile t, Matrix to) { read(part_of(map, t), {t.sample, 0, 1}, {to.data, to.pitch, 0}); }
+// As read(), place() and write(): a channels_last map is used where it lies.
+Matrix read_tile(const Lines& map, Tile t, Matrix spare) {
+  return read(part_of(map, t), {t.sample, 0, 1}, {spare.data, spare.pitch, 0})[0];
+}
+
+Matrix place_tile(const Lines& map, Tile t, Matrix spare) {
+  return place(part_of(map, t), {t.sample, 0, 1}, {spare.data, spare.pitch, 0})[0];
+}
 
 void write_tile(Matrix from, const Lines& map, Tile t) {
   write({from.data, from.pitch, 0}, part_of(map, t), {t.sample, 0, 1});
@@ -104,16 +110,17 @@ void forward(Tensor rows, Tensor cols, Tensor weight, Tensor bias, Optional x, T
   const int64_t size = g.tile_pixels * g.pitch;
   for_each_task(g.tiles, size * g.channels / kLanes, 2 * size, [&](int64_t index, float* scratch) {
     const Tile t = g.tile(index);
-    const Matrix hidden = g.matrix(scratch, 0), z = g.matrix(scratch, 1), result = hidden;
+    const Matrix hidden = g.matrix(scratch, 0), result = place_tile(out_map, t, hidden);
+    const Matrix z = logits ? place_tile(logit_map, t, g.matrix(scratch, 1)) : g.matrix(scratch, 1);
     g.make_hidden(t, hidden);
-    g.for_each_vector(t, [=](int64_t i, int64_t, int64_t, int64_t c) { store(z[i] + c, load(offset + c)); });
-    matmul(t.pixels, g.channels, g.channels, hidden, by_input, z, {.add = true});
-    if (logits) write_tile(z, logit_map, t);
-    if (x) read_tile(x_map, t, result);
+    matmul(t.pixels, g.channels, g.channels, hidden, by_input, z);
+    const Matrix factor = x ? read_tile(x_map, t, hidden) : hidden;
     g.for_each_vector(t, [=, times_x = bool(x)](int64_t i, int64_t, int64_t, int64_t c) {
-      const Vec gate = sigmoid(load(z[i] + c));
-      store(result[i] + c, times_x ? gate * load(result[i] + c) : gate);
+      const Vec logit = load(z[i] + c) + load(offset + c), gate = sigmoid(logit);
+      store(result[i] + c, times_x ? gate * load(factor[i] + c) : gate);
+      store(z[i] + c, logit);
     });
+    if (logits) write_tile(z, logit_map, t);
     write_tile(result, out_map, t);
   });
 }
@@ -143,13 +150,12 @@ void backward(Tensor grad, Tensor rows, Tensor cols, Tensor weight, Optional x, 
     for (int64_t index = first_tile(worker); index < first_tile(worker + 1); ++index) {
       const Tile t = g.tile(index);
       const bool started = index > first_tile(worker);
-      read_tile(grad_map, t, dz);
-      read_tile(saved_map, t, a);
-      if (x) read_tile(x_map, t, b);
+      const Matrix incoming = read_tile(grad_map, t, dz), kept = read_tile(saved_map, t, a);
+      const Matrix factor = x ? read_tile(x_map, t, b) : b;
       std::fill_n(tile_bias, channels, 0.f);
       g.for_each_vector(t, [=, times_x = bool(x)](int64_t i, int64_t, int64_t, int64_t c) {
-        const Vec gate = times_x ? sigmoid(load(a[i] + c)) : load(a[i] + c);
-        const Vec value = load(dz[i] + c) * (gate - gate * gate) * (times_x ? load(b[i] + c) : splat(1));
+        const Vec gate = times_x ? sigmoid(load(kept[i] + c)) : load(kept[i] + c);
+        const Vec value = load(incoming[i] + c) * (gate - gate * gate) * (times_x ? load(factor[i] + c) : splat(1));
         store(dz[i] + c, value);
         store(tile_bias + c, load(tile_bias + c) + value);
       });
@@ -179,8 +185,8 @@ void backward(Tensor grad, Tensor rows, Tensor cols, Tensor weight, Optional x, 
       float* part = strip_sums[(sample + worker) * lines];
       total ? add(part, lines * g.pitch, total) : void(total = part);
     }
-    write({total, g.pitch, 0}, lines_of(row_grad, 3, 2, 1), {sample, 0, 1});
-    write({total + g.height * g.pitch, g.pitch, 0}, lines_of(col_grad, 3, 2, 1), {sample, 0, 1});
+    write({total, g.pitch, 0}, strip_lines(row_grad), {sample, 0, 1});
+    write({total + g.height * g.pitch, g.pitch, 0}, strip_lines(col_grad), {sample, 0, 1});
   });
 }
 

@@ -2,7 +2,7 @@
 // BatchNorm, then optionally through one 1x1 convolution (`mix`), whose bias goes to the rows. Inside, the strips are
 // float matrices with a row for each position of each sample: first those of the map's rows, then its columns'.
 #include "cpu/large_matmul.h"
-#include "cpu/lines.h"
+#include "cpu/strip_matrices.h"
 #include "dense.h"
 
 namespace gazeops::cpu {
@@ -82,7 +82,7 @@ class Branch {
 
   Lines like_strip(const Tensor& t, const char* name, int64_t channels) const {
     expect(t, name, {batch, channels, length}, strip_);
-    return lines_of(t, 3, 2, 1);
+    return strip_lines(t);
   }
 
   Stack sample_of(Matrix m, int64_t sample) const { return {m[first + sample * length], m.pitch, 0}; }
@@ -149,7 +149,7 @@ class Branch {
 
   // Each position's three taps, in the order of the weights.
   void unfold(Matrix windows) const {
-    const Lines from = lines_of(strip_, 3, 2, 1);
+    const Lines from = strip_lines(strip_);
     for_each_sample(windows, [&](Group sample, Matrix to, Matrix padded) {
       read(from, sample, {padded[1], inputs, 0});
       for (int64_t i = 0; i < length; ++i) {
