@@ -46,9 +46,11 @@ def measure_machine(device: torch.device, dtype: torch.dtype) -> Machine:
         "product": lambda: matrix @ matrix,
         "convolution": lambda: F.conv2d(image, matrix[..., None, None]),
     }
+    # The best of several tries: a rate that is too low would raise the floors, and flatter every kernel.
     for call in calls.values():
         call()
-    ms = {name: timing.median_ms for name, timing in time_in_turns(calls, device, 7).items()}
+    tries = [time_in_turns(calls, device, 5) for _ in range(6)]
+    ms = {name: min(timings[name].median_ms for timings in tries) for name in calls}
     return Machine(
         diagnostics.hardware(device),
         diagnostics.versions(),

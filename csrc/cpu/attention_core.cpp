@@ -8,7 +8,7 @@
 namespace gazeops::cpu {
 namespace {
 
-constexpr int64_t kBlock = 64;
+constexpr int64_t kBlock = 128;
 
 // Calls body(first, count) on blocks of queries that are as even as whole vectors allow.
 template <typename Body>

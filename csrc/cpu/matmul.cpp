@@ -13,6 +13,15 @@ constexpr int tile_rows(int vectors) { return vectors == kMaxVectors ? 6 : 8; }
 
 template <int Rows, int Vectors>
 GAZEOPS_INLINE void tile(int64_t first, int64_t k, Left a, Matrix b, Matrix c, const Blend& blend) {
+  // c may be far away in memory, and so may the next panel of b. Each tile asks for its share of that one.
+#pragma GCC unroll 8
+  for (int i = 0; i < Rows; ++i) {
+#pragma GCC unroll 4
+    for (int j = 0; j < Vectors * kLanes; j += 16) {
+      __builtin_prefetch(c[first + i] + j, 1);
+      __builtin_prefetch(b[first + i] + Vectors * kLanes + j, 0, 2);
+    }
+  }
   Vec sums[Rows][Vectors] = {};
   const float* left = a.data + first * a.row_step;
   const float* right = b.data;
