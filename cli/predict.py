@@ -1,5 +1,6 @@
 """`gazeops predict` and `gazeops export`."""
 
+import signal
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -41,7 +42,12 @@ def predict(
 
     finder = api.Detector(detector, min_confidence, detect_size)
     predictor = api.Predictor(checkpoint, device, cropped, finder, batch_size, precision)
-    summary = api.predict(predictor, inputs, out, draw, max_frames, overwrite)
+    # An MP4 file that is not closed cannot be played, so SIGTERM ends the run as Ctrl-C does.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        summary = api.predict(predictor, inputs, out, draw, max_frames, overwrite)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
     print(
         f"Frames: {summary.frames:,} ({summary.frames_without_faces:,} with no face). "
         f"Faces: {summary.faces:,}. Table: {summary.table}"

@@ -127,7 +127,10 @@ def native(path: str | Path) -> str:
 
 def frame_count(video: str | Path) -> int:
     """What the file's header says; 0 if it does not."""
-    capture = cv2.VideoCapture(native(video), cv2.CAP_FFMPEG)
+    try:
+        capture = cv2.VideoCapture(native(video), cv2.CAP_FFMPEG)
+    except InputError:  # reported when its frames are read
+        return 0
     count = capture.get(cv2.CAP_PROP_FRAME_COUNT)
     capture.release()
     return max(0, int(count))
@@ -150,6 +153,7 @@ def film(source: Source, max_frames: int | None) -> Iterator[Frame]:
         capture = cv2.VideoCapture(int(source.name.removeprefix("camera:")))
     else:
         capture = cv2.VideoCapture(native(source.name), cv2.CAP_FFMPEG)
+        capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)  # phones store upright video on its side
     try:
         fps, promised = capture.get(cv2.CAP_PROP_FPS), capture.get(cv2.CAP_PROP_FRAME_COUNT)
         index, began = 0, time.monotonic()

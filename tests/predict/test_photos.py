@@ -128,13 +128,14 @@ def test_inputs_are_never_replaced_and_equal_names_stay_apart(tmp_path, predicto
 
 def test_a_damaged_file_is_reported_and_the_others_are_done(tmp_path, predictor):
     save(tmp_path / "in/b.png", scene(1))
-    for name in ("a.jpg", "c.mp4"):
+    for name in ("a.jpg", "c.mp4", "d\udce9.mp4"):
         (tmp_path / "in" / name).write_text("not a picture")
     summary = predict(predictor, tmp_path / "in", tmp_path / "out")
     assert (summary.frames, summary.faces) == (1, 1)
-    assert ["a.jpg is damaged" in summary.problems[0], "c.mp4 is damaged" in summary.problems[1]] == [
-        True
-    ] * 2
+    for problem, cause in zip(
+        summary.problems, ("a.jpg is damaged", "c.mp4 is damaged", "UTF-8"), strict=True
+    ):
+        assert cause in problem
     with pytest.raises(InputError, match=r"a\.jpg is damaged"):
         list(predictor.stream(tmp_path / "in"))
     with pytest.raises(InputError, match=r"a\.jpg is damaged"):

@@ -51,6 +51,19 @@ def test_every_frame_is_in_the_copy_and_every_face_in_the_table(tmp_path, predic
         assert ((change > 60).sum() > 100) == bool(faces)
 
 
+def test_a_phones_sideways_video_is_turned_upright(tmp_path, predictor):
+    video, upright = tmp_path / "a.mp4", scene(2)
+    writer = cv2.VideoWriter(str(video), cv2.VideoWriter.fourcc(*"mp4v"), 20, upright.shape[:2])
+    writer.write(np.rot90(upright)[..., ::-1].copy())
+    writer.release()
+    content = bytearray(video.read_bytes())
+    matrix = content.index(b"tkhd") + 44
+    content[matrix : matrix + 20] = np.array([0, 1 << 16, 0, -1 << 16, 0], ">i4").tobytes()
+    video.write_bytes(content)
+    assert predict(predictor, video, tmp_path).faces == 2
+    assert read_video(tmp_path / "a.gaze.mp4")[0][0].shape == upright.shape
+
+
 def test_frames_do_not_pile_up_and_leaving_early_stops_the_threads(tmp_path, predictor):
     threads, alive = threading.active_count(), weakref.WeakSet()
     locate = predictor._locate_frame
