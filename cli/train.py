@@ -32,7 +32,7 @@ def train(
     batch_size: Annotated[
         int | None, typer.Option(help="Images per step, in all processes. Default: 16.")
     ] = None,
-    lr: Annotated[float | None, typer.Option(help="Adam's peak learning rate.")] = None,
+    lr: Annotated[float | None, typer.Option(help="Adam's peak rate. Default: 2e-4; CTA-Net: 1e-4.")] = None,
     seed: Annotated[int | None, typer.Option(help="Default: 0.")] = None,
     device: Device = None,
     init: Annotated[str | None, typer.Option(help="Start from this checkpoint, ours or L2CS-Net's.")] = None,

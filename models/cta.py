@@ -36,6 +36,9 @@ class CTANet(GazeModel):
         self.aggregation = AGGREGATIONS[options.aggregation](width)
         self.face_head, self.eye_head = Head(width, 2), Head(width, 2)
         self.head = Head(self.aggregation.out_features, 2)
+        for head in (self.face_head, self.eye_head, self.head):
+            # With larger weights, each step of the unnormalised convolutions before them swings the angles.
+            nn.init.normal_(head.weight, std=1e-3)
         self.register_buffer("head_weights", torch.tensor([0.3, 0.2, 0.5]), persistent=False)
 
     def forward(

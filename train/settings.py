@@ -31,7 +31,7 @@ class Settings(StepSettings):
     decay_epoch: int = Field(60, ge=0)
     decay_factor: float = Field(0.5, gt=0)
     mirror: bool = True
-    keep: Literal["best", "last"] = "best"
+    keep: Literal["best", "last"] = "last"
     seed: int = Field(0, ge=0, lt=2**63)
     checkpoint_minutes: float = Field(10.0, ge=0)
 
@@ -40,6 +40,7 @@ BINS_BY_DATA = {
     "rtgene": {"bins": 60, "bin_width_deg": 3.0},
     "mpiifacegaze": {"bins": 28, "bin_width_deg": 3.0},
 }
+DEFAULTS_BY_MODEL = {"cta": {"lr": 1e-4}}
 LOSS_OPTIONS = ("regression", "beta")
 
 
@@ -79,4 +80,5 @@ def with_defaults(given: Mapping[str, Any], data_family: str, start: GazeModel |
     if start is not None:
         defaults |= start.options.model_dump(exclude=None if start.name == name else set(LOSS_OPTIONS))
     known = options_of(name).model_fields
-    return Config.of({key: value for key, value in defaults.items() if key in known} | dict(given))
+    defaults = {key: value for key, value in defaults.items() if key in known}
+    return Config.of(defaults | DEFAULTS_BY_MODEL.get(name, {}) | dict(given))
