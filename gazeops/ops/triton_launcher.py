@@ -1,4 +1,4 @@
-"""The one way that Triton kernels are started: on the right device and stream, cheaply after the first time."""
+"""Starts every Triton kernel: on the right device and stream, and cheaply after the first time."""
 
 import functools
 from typing import Any, NamedTuple
@@ -39,8 +39,8 @@ def launch(
 ) -> None:
     """Run `kernel(*tensors, *numbers, settings)`.
 
-    `tensors` are `Strided` or plain tensors, the first one `Strided`. `settings` is the kernel's one constexpr:
-    a named tuple that includes `warps`, `stages` and `registers` (a cap, or None).
+    `tensors` are `Strided` or plain tensors, the first one `Strided`. `settings` is the kernel's one
+    constexpr: a named tuple that includes `warps`, `stages` and `registers` (a cap, or None).
     """
     if programs > MAX_PROGRAMS:
         raise ValueError(f"the input needs {programs} programs, and a GPU starts at most {MAX_PROGRAMS}")

@@ -1,7 +1,7 @@
 """The Triton kernels, run on CPU tensors by Triton's interpreter through their real launch code.
 
-TRITON_INTERPRET=1 would hold for the whole process, and so rule out a real GPU and compiling. This switches the
-interpreter on for one test at a time.
+TRITON_INTERPRET=1 would hold for the whole process, and so rule out a real GPU and compiling. This switches
+the interpreter on for one test at a time.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ def triton_kernels_on_cpu_tensors(hopper):
     pytest.importorskip("triton")
     with (
         mock.patch.object(kernels, "triton_or_cpu", lambda family, x: kernels.triton(family)),
-        mock.patch.object(kernels.triton("attention"), "is_hopper", lambda device: hopper),
+        mock.patch.object(kernels.triton("attention"), "is_hopper", return_value=hopper),
     ):
         yield
 
@@ -66,12 +66,12 @@ def interpreted(hopper=True):
         import triton.language as tl
         from triton.runtime import interpreter
 
-        # The interpreter swaps the language's functions at every call, which takes most of its time. Once will do.
+        # The interpreter swaps the language's functions at every call, which is slow. Once will do.
         scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
         stack.callback(scope.restore)
         builder = interpreter.interpreter_builder
         for patch in (
-            mock.patch.object(interpreter, "_patch_lang", lambda function: type(scope)()),
+            mock.patch.object(interpreter, "_patch_lang", return_value=type(scope)()),
             mock.patch.multiple(
                 triton.JITFunction,
                 run=lambda self, *args, **kwargs: _interpreted(self.fn).run(*args, **kwargs),

@@ -1,9 +1,12 @@
 """Which attention calls the Triton kernels take, and which of those they should leave to PyTorch.
 
-Importing this does not import Triton. The hand-over rule comes from counting bytes and tiles, not from timings.
+Importing this does not import Triton. The rules come from counting bytes and tiles, not from timings.
 """
 
 import torch
+
+from gazeops.ops.op import constant_under_compile
+from gazeops.ops.triton_launcher import dot_precision
 
 MAX_WIDTH = 256  # of queries and keys, which a program holds whole; values may be of any width
 
@@ -11,6 +14,17 @@ MAX_WIDTH = 256  # of queries and keys, which a program holds whole; values may 
 def unsupported(width: int, v_width: int) -> str | None:
     if width > MAX_WIDTH:
         return f"the GPU kernels take queries and keys of up to {MAX_WIDTH} channels, not {width}"
+    return None
+
+
+@constant_under_compile
+def _without_tensor_cores(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 and dot_precision(dtype) == "ieee"
+
+
+def criss_cross_is_slower(dtype: torch.dtype, v_width: int) -> str | None:
+    if v_width > 64 and _without_tensor_cores(dtype):
+        return "without TF32, wide float32 maps are bound by arithmetic, which cuBLAS does faster"
     return None
 
 

@@ -1,14 +1,16 @@
-"""The backward kernels of both attentions. Each gradient element belongs to one program, so runs repeat exactly.
+"""The backward kernels of both attentions. Each element has one writer, so runs repeat exactly.
 
 With P = exp(scores - lse) and delta = sum(grad * out): dv = Pᵀ·grad,
 dS = scale * P * (grad·vᵀ - delta), dq = dS·k and dk = dSᵀ·q.
 """
 
+# Triton gives annotations a meaning of its own.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 
 from gazeops.ops.attention.triton_tiles import (
-    elements,
     exp,
     load,
     scores,
@@ -86,7 +88,7 @@ def _dscores(weights, dweights, statistics, start, scale, AXIS: tl.constexpr):
 
 @triton.jit
 def _add_queries(sums, held, job, start, QUERIES: tl.constexpr, S: tl.constexpr):
-    """One tile of keys against one of queries. Keys are the rows, so P and dS feed dv and dk from registers."""
+    """A tile of keys against one of queries. Keys are the rows, so P and dS reach dv and dk in registers."""
     dk_sum, dv_sum = sums
     first_key, k_tile, v_tile = held
     q, k, v, grad, dq, _, dv, statistics, scale, columns, add, with_dq = job

@@ -1,5 +1,8 @@
 """The forward kernel of both attentions: an online softmax over many short, strided sequences."""
 
+# Triton gives annotations a meaning of its own.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 
@@ -59,7 +62,8 @@ def _attend(job, first_query, QUERIES: tl.constexpr, S: tl.constexpr):
 
 @triton.jit(do_not_specialize=["lines", "queries", "keys", "columns", "resume"])
 def forward(
-    q, k, v, out, lse, earlier_lse, scale, lines, queries, keys, width, v_width, columns, resume, S: tl.constexpr
+    q, k, v, out, lse, earlier_lse,
+    scale, lines, queries, keys, width, v_width, columns, resume, S: tl.constexpr
 ):  # fmt: skip
     """One program per sequence, tile of queries and slice of v's channels.
 
@@ -79,7 +83,8 @@ def forward(
         sequence_of(k, index, lines, keys, width),
         sequence_of(v, index, lines, keys, v_width),
         sequence_of(out, index, lines, queries, v_width),
-        lse + offset, earlier_lse + offset, step, program % slices * S.v_width, scale, columns != 0, resume != 0,
+        lse + offset, earlier_lse + offset, step,
+        program % slices * S.v_width, scale, columns != 0, resume != 0,
     )  # fmt: skip
     if S.query_tail:
         if queries - start <= S.query_tail:

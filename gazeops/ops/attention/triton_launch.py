@@ -1,7 +1,7 @@
 """Launches the attention core on [sample, line, position, channel] tensors.
 
-Plain attention runs it once, with heads as the lines. Criss-cross attention (`cross`) runs it along the columns
-with the diagonal hidden, then along the rows, which take up what the columns left in the outputs.
+Plain attention runs it once, with heads as the lines. Criss-cross attention (`cross`) runs it along the
+columns with the diagonal hidden, then along the rows, which take up what the columns left in the outputs.
 """
 
 import torch

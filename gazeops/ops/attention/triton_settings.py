@@ -32,7 +32,7 @@ class Family(NamedTuple):
 
 
 def _half(hopper: bool) -> tuple[Family, ...]:
-    # Hopper's products read shared memory. Other GPUs hold both operands in registers, and so less of a sequence.
+    # Hopper's products read shared memory. Other GPUs hold both sides in registers, so tiles are smaller.
     if hopper:
         narrow = Settings(16, 64, 64, 64, query_tail=16, stages=3)
         head = Settings(64, 64, 32, 64, query_tail=16, key_tail=16, stages=3)
@@ -41,10 +41,11 @@ def _half(hopper: bool) -> tuple[Family, ...]:
         narrow = Settings(16, 64, 32, 64, query_tail=16)
         head = Settings(64, 64, 16, 64, stages=3)
         wide = Settings(64, 32, 32, 64, sliced=True, stages=3)
+    cap = 168 if hopper else None  # three programs to a multiprocessor
     long, long_and_wide = Settings(64, 64, 64, 64), Settings(256, 64, 32, 32)
     return (
-        Family(Settings(16, 64, 64, 64, query_tail=16, key_tail=16, registers=168), narrow, long),
-        Family(Settings(64, 64, 64, 64, query_tail=16, key_tail=16, registers=168), head, long),
+        Family(Settings(16, 64, 64, 64, query_tail=16, key_tail=16, registers=cap), narrow, long),
+        Family(Settings(64, 64, 64, 64, query_tail=16, key_tail=16, registers=cap), head, long),
         Family(Settings(64, 128, 64, 64, key_tail=16), wide, long),
         Family(Settings(128, 128, 64, 32), Settings(128, 128, 32, 64, warps=8), long_and_wide),
         Family(Settings(256, 128, 64, 32), Settings(256, 64, 32, 32, sliced=True), long_and_wide),

@@ -1,8 +1,11 @@
 """Brings [sample, line, position, channel] tensors into the one layout that the attention kernels read.
 
-That layout has contiguous channels in whole 16-byte vectors, as channels_last maps and ViT projections do. Read
-in place, a column of an NCHW map would use 2 bytes of every 32-byte sector; one tiled transposition costs less.
+That layout has contiguous channels in whole 16-byte vectors, as channels_last maps and ViT projections do.
+Read in place, a column of an NCHW map would use 2 bytes of every 32-byte sector; transposing costs less.
 """
+
+# Triton gives annotations a meaning of its own.
+# mypy: allow-untyped-defs, allow-incomplete-defs
 
 from typing import NamedTuple
 

@@ -4,6 +4,9 @@ Channels are contiguous and every token starts on a 16-byte boundary. Strides an
 are then always multiples of 16, so Triton builds one binary for all shapes, and it has 16-byte loads.
 """
 
+# Triton gives annotations a meaning of its own.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 
@@ -18,7 +21,7 @@ def elements(size, x):
 
 @triton.jit
 def sequence_of(x, index, lines, length, width):
-    """One sequence of a `Strided` tensor: its first element, the step between tokens, its length and width."""
+    """One sequence of a `Strided` tensor: its first element, token step, length and width."""
     sample, line = (index // lines).to(tl.int64), (index % lines).to(tl.int64)
     first = x.data + elements(sample * x.strides[0] + line * x.strides[1], x)
     return first, elements(x.strides[2], x), length, elements(width, x)

@@ -93,6 +93,9 @@ class _CrissCrossAttention(Op):
     def unsupported(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> str | None:
         return gpu_limits.unsupported(q.shape[1], v.shape[1]) if q.is_cuda else None
 
+    def slower(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> str | None:
+        return gpu_limits.criss_cross_is_slower(q.dtype, v.shape[1]) if q.is_cuda else None
+
     def allocate(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         return empty_map(v), v.new_empty((v.shape[0], *v.shape[2:]), dtype=torch.float64)
 

@@ -24,8 +24,9 @@ class Settings(NamedTuple):
     precision: str = "ieee"
 
 
-ONE_LINE = Settings(1, 64, 64, 32)
-MANY_LINES = Settings(16, 32, 32, 16, warps=8, stages=1)
+# Left to itself, ptxas sometimes spills a few registers to stay under a round number.
+ONE_LINE = Settings(1, 64, 64, 32, registers=255)
+MANY_LINES = Settings(16, 16, 32, 16, warps=8, stages=1, registers=255)
 
 
 def _channels_last(*maps: Tensor) -> list[Tensor]:

@@ -1,9 +1,12 @@
 """Affinity and aggregation as tiled matrix products, one direction per launch, on tensors of any strides.
 
-Tensors are [sample, line, position, channel]; the weights' channels are their slots. A program takes one line,
-or, where neighbouring lines are neighbours in memory (the columns of an NCHW map), `S.lines` of them as a
-batched product, so that its loads and stores still use whole sectors.
+Tensors are [sample, line, position, channel]; the weights' channels are their slots. A program takes one
+line, or, where neighbouring lines are neighbours in memory (the columns of an NCHW map), `S.lines` of them as
+a batched product, so that its loads and stores still use whole sectors.
 """
+
+# Triton gives annotations a meaning of its own.
+# mypy: allow-untyped-defs, allow-incomplete-defs
 
 import triton
 import triton.language as tl
@@ -11,7 +14,7 @@ import triton.language as tl
 
 @triton.jit
 def _locate(inner_tiles, lines, length, S: tl.constexpr):
-    """This program's sample and line(s), its tile's positions along them, and its index among `inner_tiles`."""
+    """This program's sample, line or lines, positions along them, and which of `inner_tiles` it has."""
     tiles, groups = tl.cdiv(length, S.rows), tl.cdiv(lines, S.lines)
     program = tl.program_id(0)
     position = program // inner_tiles % tiles * S.rows + tl.arange(0, S.rows)
@@ -44,9 +47,9 @@ def _slots(weights, sample, line, query, key, lines, length, S: tl.constexpr):
 @triton.jit
 def _zeros(S: tl.constexpr):
     if S.lines > 1:
-        return tl.zeros((S.lines, S.rows, S.cols), tl.float32)
+        return tl.full((S.lines, S.rows, S.cols), 0, tl.float32)
     else:
-        return tl.zeros((S.rows, S.cols), tl.float32)
+        return tl.full((S.rows, S.cols), 0, tl.float32)
 
 
 @triton.jit
