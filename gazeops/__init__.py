@@ -5,8 +5,10 @@ from gazeops.backend import use_backend
 from gazeops.ops.attention import attention, packed_attention
 from gazeops.ops.criss_cross import criss_cross_affinity, criss_cross_aggregate, criss_cross_attention
 from gazeops.ops.strips import strip_gate, strip_pool
+from gazeops.swap import accelerate
 
 __all__ = [
+    "accelerate",
     "attention",
     "criss_cross_affinity",
     "criss_cross_aggregate",
