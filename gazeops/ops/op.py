@@ -126,6 +126,10 @@ class Op:
             raise RuntimeError(f"{self.name} cannot use the native backend: {reason}")
         return None
 
+    def takes(self, *inputs: Any) -> bool:
+        """Whether the kernel runs. For a layer's inner steps, where a refusal is no error under "native"."""
+        return not (self.unsupported(*inputs) or self.why_reference(*inputs))
+
     def __call__(self, *inputs: Any) -> Any:
         self.check(*inputs)
         if self.why_reference(*inputs):

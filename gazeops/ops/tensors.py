@@ -43,6 +43,10 @@ def empty_map(like: Tensor, channels: int | None = None) -> Tensor:
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=format_of(like))
 
 
+def empty_channels_last(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
+
+
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The dtype that autocast would give a matrix product of this tensor, or None if it leaves it alone."""
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.dtype == torch.float64:

@@ -77,3 +77,4 @@ using std::min;
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
+inline float rsqrtf(float x) { return 1 / std::sqrt(x); }

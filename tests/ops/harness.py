@@ -12,7 +12,7 @@ SPECS = all_specs()
 TARGETS = all_targets()
 
 
-def for_each(names=None, emulated=True, dtypes=False, sizes=False):
+def for_each(names=None, emulated=True, dtypes=False, sizes=False, per_sample=False):
     """Parametrise a test by `spec` and `target`, and if asked by `dtype` and `size`."""
     rows = []
     for spec in SPECS:
@@ -21,7 +21,9 @@ def for_each(names=None, emulated=True, dtypes=False, sizes=False):
                 continue
             if target.emulated and not emulated:
                 continue
-            for dtype in target.dtypes if dtypes else [None]:
+            if (per_sample and spec.mixes_samples) or (spec.cpu_dtypes and target.name != "cpu"):
+                continue
+            for dtype in (spec.cpu_dtypes or target.dtypes) if dtypes else [None]:
                 for size in spec.sizes if sizes else [None]:
                     words = [
                         spec.name,

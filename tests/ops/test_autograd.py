@@ -75,7 +75,7 @@ def test_autocast_gives_the_dtypes_of_the_reference(spec, target, dtype):
 @for_each(emulated=False)
 def test_opcheck(spec, target):
     inputs = [channels_last(x).requires_grad_() for x in spec.inputs(device=target.device)]
-    report = torch.library.opcheck(spec.op.torch_op, (*inputs, *spec.constants))
+    report = torch.library.opcheck(spec.op.torch_op, (*inputs, *spec.constants_on(target.device)))
     assert set(report.values()) == {"SUCCESS"}
 
 

@@ -47,7 +47,7 @@ def test_raw_kernels_check_every_tensor(spec, monkeypatch):
     for kernel, arguments in calls:
         names = "|".join(re.escape(a.name) for a in kernel._schema.arguments)
         for index, x in enumerate(arguments):
-            if isinstance(x, torch.Tensor):
+            if isinstance(x, torch.Tensor) and x.numel():
                 for broken in (x[None], x.short(), torch.cat([x, x])):
                     with torch.no_grad(), pytest.raises(RuntimeError, match=rf"\b({names})\b.* must"):
                         kernel(*arguments[:index], broken, *arguments[index + 1 :])

@@ -7,7 +7,7 @@ from tests.ops.harness import SPECS, as_tuple, assert_accurate, results
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-    pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec.name),
+    pytest.mark.parametrize("spec", [s for s in SPECS if not s.cpu_dtypes], ids=lambda spec: spec.name),
 ]
 
 
@@ -55,6 +55,8 @@ def test_float32_with_tf32_allowed(spec, monkeypatch):
 
 
 def test_more_than_two_to_the_31_elements(spec):
+    if spec.mixes_samples:
+        pytest.skip("a pair of samples gives another result")
     if torch.cuda.get_device_properties(0).total_memory < 70e9:
         pytest.skip("needs 70 GB of GPU memory")
     pair = spec.inputs((2, *spec.sizes[-1][1:]), torch.bfloat16, "cuda")

@@ -75,14 +75,14 @@ def test_mixed_formats(spec, target, parity):
     assert_accurate(spec.function, inputs, channels_last if parity else None)
 
 
-@for_each()
+@for_each(per_sample=True)
 def test_empty_batch(spec, target):
     inputs = spec.inputs((0, *spec.sizes[0][1:]), device=target.device)
     found, expected = results(spec.function, inputs), results(reference(spec.function), inputs)
     assert [x.shape for x in found] == [x.shape for x in expected]
 
 
-@for_each()
+@for_each(per_sample=True)
 def test_nan_stays_in_its_sample(spec, target):
     inputs = spec.inputs(device=target.device)
     clean = results(spec.function, inputs)
@@ -112,9 +112,9 @@ def test_runs_are_equal_bit_for_bit(spec, target, dtype):
         assert all(map(torch.equal, first, results(spec.function, inputs)))
 
 
-@for_each(emulated=False)
+@for_each(emulated=False, per_sample=True)
 def test_batch_of_65536(spec, target):
-    pair = spec.inputs((2, *spec.sizes[0][1:]), torch.bfloat16, target.device)
+    pair = spec.inputs((2, *spec.sizes[0][1:]), spec.narrowest(torch.bfloat16), target.device)
 
     def run(inputs):
         leaves = [x.detach().requires_grad_() for x in inputs]
@@ -129,9 +129,9 @@ def test_batch_of_65536(spec, target):
 @for_each(emulated=False)
 def test_offsets_past_two_to_the_31(spec, target):
     # Untouched pages cost nothing, so samples can lie 2^30 elements apart; the third starts at 2^31.
-    inputs = spec.inputs((3, *spec.sizes[0][1:]), torch.float16, target.device)
+    inputs = spec.inputs((3, *spec.sizes[0][1:]), spec.narrowest(torch.float16), target.device)
     torch.use_deterministic_algorithms(False)  # or torch.empty would touch them all
-    storage = torch.empty(2**31 + 2**20, dtype=torch.float16, device=target.device)
+    storage = torch.empty(2**31 + 2**20, dtype=inputs[0].dtype, device=target.device)
     offsets = iter(range(0, 2**20, 2**16))
 
     def spread(x):

@@ -19,10 +19,20 @@ class Spec:
     input_shapes: Callable  # one of `sizes` -> the tensors' shapes, each with the batch first
     sizes: list[tuple[int, ...]]  # batch first; the first is small and ordinary, the others are awkward
     constants: tuple = ()  # what `op` takes after the tensors
+    variant: str = ""  # tells apart several specs of one op
+    mixes_samples: bool = False  # a sample's result depends on the rest of the batch
+    cpu_dtypes: tuple | None = None  # set for an op whose only kernel is on the CPU
 
     @property
     def name(self):
-        return self.op.name
+        return self.op.name + self.variant
+
+    def constants_on(self, device):
+        return [x.to(device) if isinstance(x, torch.Tensor) else x for x in self.constants]
+
+    def narrowest(self, wanted):
+        """The `wanted` dtype, or the narrowest that a CPU-only kernel has."""
+        return wanted if self.cpu_dtypes is None else self.cpu_dtypes[-1]
 
     def inputs(self, size=None, dtype=torch.float32, device="cpu", seed=0):
         generator = torch.Generator().manual_seed(seed)

@@ -1,0 +1,16 @@
+// The layers around the attentions: convolution, and BatchNorm with its residual and ReLU.
+#include <torch/csrc/stable/library.h>
+
+STABLE_TORCH_LIBRARY_FRAGMENT(gazeops_kernels, m) {
+  m.def(
+      "convolution(Tensor x, Tensor weight, Tensor? bias, int stride, int padding, Tensor? norm_weight, "
+      "Tensor? norm_bias, Tensor? mean, Tensor? var, float eps, Tensor? residual, bool relu, Tensor(a!) out) -> ()");
+  m.def("convolution_input_gradient(Tensor grad, Tensor weight, int stride, int padding, Tensor(a!) out) -> ()");
+  m.def("convolution_weight_gradient(Tensor grad, Tensor x, int stride, int padding, Tensor(a!) out) -> ()");
+  m.def(
+      "norm_act(Tensor x, Tensor? residual, Tensor weight, Tensor bias, Tensor? mean, Tensor? var, float eps, "
+      "bool relu, Tensor(a!) out, Tensor(b!) moments, Tensor(c!) mask) -> ()");
+  m.def(
+      "norm_act_backward(Tensor grad, Tensor x, Tensor? mask, Tensor weight, Tensor mean, Tensor var, float eps, "
+      "bool live, Tensor(a!) x_grad, Tensor(b!) weight_grad, Tensor(c!) bias_grad, Tensor(d!)? residual_grad) -> ()");
+}

@@ -1,0 +1,115 @@
+"""relu(batch_norm(x) + residual) as one op, with live or frozen statistics. Its output is channels_last.
+
+Backward keeps x and one bit for each element, not the residual or the output.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gazeops.ops import kernels
+from gazeops.ops.norm import reference
+from gazeops.ops.op import Gradients, Op, define
+from gazeops.ops.tensors import check_leading, check_matches, empty_channels_last, format_of
+
+CHANNEL_STEP = 16
+
+
+class _NormAct(Op):
+    """Its later outputs are the batch's [mean, variance, unbiased variance] and the ReLU's mask."""
+
+    schema = (
+        "norm_act(Tensor x, Tensor? residual, Tensor weight, Tensor bias, Tensor? mean, Tensor? var, "
+        "float eps, bool relu) -> (Tensor, Tensor, Tensor)"
+    )
+    toolkit = "cuda"
+    kept_outputs = (1, 2)
+    dropped_inputs = (1,)
+    reference = staticmethod(reference.norm_act)
+
+    def check(self, x: Tensor, residual: Tensor | None, weight: Tensor, *rest: Any) -> None:
+        check_leading("x", x, "B, C, H, W")
+        if residual is not None:
+            check_matches("residual", residual, x.shape, "x", x)
+        channels = (x.shape[1],)
+        check_matches("weight", weight, channels, "x", x, dtype=False)
+        bias, mean, var, _, _ = rest
+        check_matches("bias", bias, channels, "weight", weight)
+        if mean is not None or var is not None:
+            check_matches("mean", mean, channels, "weight", weight)
+            check_matches("var", var, channels, "weight", weight)
+
+    def unsupported(
+        self, x: Tensor, _: Any, weight: Tensor, bias: Tensor, mean: Any, *rest: Any
+    ) -> str | None:
+        if x.shape[1] % CHANNEL_STEP or weight.dtype != torch.float32:
+            return f"the kernel takes multiples of {CHANNEL_STEP} channels, with float32 parameters"
+        if mean is None and x.numel() <= x.shape[1]:
+            return "the batch is too small to have statistics"
+        return None
+
+    def slower(self, x: Tensor, *_: Any) -> str | None:
+        return (
+            None if format_of(x) == torch.channels_last else "the kernel would have to transpose an NCHW map"
+        )
+
+    def allocate(self, x: Tensor, _: Any, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+        (batch, channels, height, width), (_, mean, _, _, relu) = x.shape, rest
+        moments = weight.new_empty((3 if mean is None else 0, channels))
+        mask = x.new_empty((batch * height * width if relu else 0, channels // 8), dtype=torch.uint8)
+        return empty_channels_last(x, x.shape), moments, mask
+
+    def launch(self, *arguments: Any) -> None:
+        kernels.compiled().norm_act(*arguments)
+
+    def backward(self, needs: Sequence[bool], grad: Tensor, *saved: Any) -> Gradients:
+        x, _, weight, bias, mean, var, eps, relu, moments, mask = saved
+        if torch.is_grad_enabled():  # create_graph=True
+            grad = grad * _unpacked(mask, x) if relu else grad
+            leaves = [t if t.requires_grad else t.detach().requires_grad_() for t in (x, weight, bias)]
+            y = self.run_reference(leaves[0], None, *leaves[1:], mean, var, eps, False)
+            x_grad, weight_grad, bias_grad = torch.autograd.grad(y, leaves, grad, create_graph=True)
+        else:
+            live, masks_residual = mean is None, needs[1] and relu
+            statistics = (moments[0], moments[1]) if live else (mean, var)
+            x_grad, weight_grad, bias_grad, masked = _backward(
+                grad, x, mask if relu else None, weight, *statistics, eps, live, masks_residual
+            )
+            grad = masked if masks_residual else grad
+        return x_grad, grad if needs[1] else None, weight_grad, bias_grad, None, None, None, None
+
+
+NORM_ACT = _NormAct()
+
+
+def _unpacked(mask: Tensor, x: Tensor) -> Tensor:
+    bits = mask[..., None] >> torch.arange(8, dtype=torch.uint8, device=mask.device) & 1
+    return bits.view(x.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2)
+
+
+def _allocate_gradients(grad: Tensor, x: Tensor, mask: Any, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    masked = empty_channels_last(x, x.shape) if rest[-1] else x.new_empty(0)
+    return (
+        empty_channels_last(x, x.shape),
+        weight.new_empty(weight.shape),
+        weight.new_empty(weight.shape),
+        masked,
+    )
+
+
+def _launch_backward(*arguments: Any) -> None:
+    *inputs, masks_residual, x_grad, weight_grad, bias_grad, masked = arguments
+    kernels.compiled().norm_act_backward(
+        *inputs, x_grad, weight_grad, bias_grad, masked if masks_residual else None
+    )
+
+
+_backward = define(
+    "norm_act_backward(Tensor grad, Tensor x, Tensor? mask, Tensor weight, Tensor mean, Tensor var, "
+    "float eps, bool live, bool masks_residual) -> (Tensor, Tensor, Tensor, Tensor)",
+    _allocate_gradients,
+    _launch_backward,
+    "cuda",
+)

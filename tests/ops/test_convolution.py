@@ -1,0 +1,104 @@
+"""The convolution's windows, methods, parameter gradients and inference epilogue."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from gazeops.ops.convolution import CONVOLUTION, DTYPES, convolution_norm_act
+from tests.ops.harness import channels_last, reference, results
+
+# batch, ins, outs, height, width, window, stride, padding
+DIRECT = [
+    (1, 64, 64, 1, 1, (1, 1), 1, 0),
+    (3, 128, 320, 11, 17, (1, 1), 1, 0),
+    (2, 320, 64, 7, 6, (1, 1), 2, 0),
+    (2, 64, 128, 5, 4, (3, 3), 1, 1),
+    (1, 192, 64, 9, 8, (3, 3), 2, 1),
+    (2, 64, 64, 8, 11, (2, 5), 3, 3),
+]
+WINOGRAD = [
+    (3, 64, 64, 21, 19, (3, 3), 1, 1),
+    (1, 192, 320, 22, 16, (3, 3), 1, 1),
+    (2, 64, 128, 1, 801, (3, 3), 1, 1),
+]
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+def problem(batch, ins, outs, height, width, window, stride, padding, dtype=torch.float32):
+    torch.manual_seed(0)
+    x = channels_last(torch.randn(batch, ins, height, width).relu()).to(dtype)
+    weight = channels_last(torch.randn(outs, ins, *window) / (ins * window[0] * window[1]) ** 0.5)
+    return lambda *inputs: CONVOLUTION(*inputs, stride, padding), [x, weight, torch.randn(outs)]
+
+
+@pytest.fixture
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@each_dtype
+@pytest.mark.parametrize("threads", [1, 5], indirect=True)
+@pytest.mark.parametrize("sizes", DIRECT + WINOGRAD, ids=str)
+def test_errs_at_most_twice_as_much_as_pytorch(sizes, dtype, threads):
+    function, inputs = problem(*sizes, dtype)
+    ours, theirs = results(function, inputs), results(reference(function), inputs)
+    truth = results(reference(function), [x.double() for x in inputs])
+    for factor, found, expected, exact in zip((2, 3, 3, 3), ours, theirs, truth, strict=True):
+        assert found.dtype == expected.dtype
+        # The floor is that of the maps' dtype: the weights' gradient is float32, but made of their values.
+        floor = 4 * torch.finfo(dtype).eps * exact.abs().max()
+        assert (found - exact).abs().max() <= max(factor * (expected - exact).abs().max(), floor)
+    assert all(map(torch.equal, ours, results(function, inputs)))
+
+
+@pytest.mark.parametrize("sizes", [DIRECT[4], WINOGRAD[0]], ids=str)
+def test_the_weights_format_changes_no_bit(sizes):
+    function, (x, weight, bias) = problem(*sizes)
+    for other in (weight.contiguous(), weight.mT.contiguous().mT):
+        assert all(
+            map(torch.equal, results(function, [x, weight, bias]), results(function, [x, other, bias]))
+        )
+
+
+def test_winograd_keeps_nan_in_its_sample():
+    function, inputs = problem(*WINOGRAD[0])
+    clean = function(*inputs)
+    inputs[0][1] = torch.nan
+    poisoned = function(*inputs)
+    assert poisoned[1].isnan().all()
+    assert torch.equal(poisoned[::2], clean[::2])
+
+
+def test_an_empty_batch_gives_zero_gradients():
+    function, inputs = problem(0, *DIRECT[3][1:])
+    assert not any(x.any() for x in results(function, inputs))
+
+
+@each_dtype
+@pytest.mark.parametrize("sizes", [DIRECT[2], WINOGRAD[0]], ids=str)
+@pytest.mark.parametrize("extras", [False, True])
+def test_the_norm_residual_and_relu_are_folded_in(sizes, dtype, extras):
+    _, (x, weight, bias) = problem(*sizes, dtype)
+    scale, shift, mean = torch.randn(3, len(bias))
+    var, bias = torch.rand(len(bias)) + 0.5, bias if extras else None
+    expected = F.batch_norm(F.conv2d(x.float(), weight, bias, *sizes[-2:]), mean, var, scale, shift, eps=0.1)
+    residual = torch.randn(expected.shape).to(dtype) if extras else None
+    expected = (expected + residual).relu() if extras else expected
+    found = convolution_norm_act(x, weight, bias, *sizes[-2:], scale, shift, mean, var, 0.1, residual, extras)
+    atol = 8 * torch.finfo(dtype).eps * expected.abs().max().item()
+    torch.testing.assert_close(found.float(), expected, rtol=0, atol=atol)
+
+
+def test_wrong_parameters_are_named():
+    _, (x, weight, bias) = problem(*DIRECT[3])
+    with pytest.raises(ValueError, match="weight must have shape"):
+        CONVOLUTION(x, weight[:, :32], bias, 1, 1)
+    with pytest.raises(ValueError, match="bias must have shape"):
+        CONVOLUTION(x, weight, bias[:3], 1, 1)
+    with pytest.raises(ValueError, match="cannot slide"):
+        CONVOLUTION(x[..., :2], weight, bias, 1, 0)
+    with pytest.raises(RuntimeError, match="multiples of 64"):
+        CONVOLUTION(x, weight[:8], bias[:8], 1, 1)
