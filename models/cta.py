@@ -3,16 +3,28 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gazeops.models.base import GazeModel, GazeOutput, Head
 from gazeops.models.fusion import AGGREGATIONS, EYE_FUSIONS, split_batch
+from gazeops.models.layers import convolve, norm_act, pixel_mean
 from gazeops.models.losses import supervised_l1
 from gazeops.models.options import CTAOptions
 from gazeops.models.preprocess import EyeInput, FaceInput
 from gazeops.models.resnet import ResNet
+from gazeops.models.shortcuts import conv_of_resized
 from gazeops.models.vit import PATCH, Encoder, ViT, timm_deit
+
+
+class Upsampling(nn.ModuleList):
+    """Bilinear resizing, then its two layers, a convolution and a norm, and a ReLU."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__([nn.Conv2d(channels, channels, 3, padding=1, bias=False), nn.BatchNorm2d(channels)])
+
+    def forward(self, x: Tensor, size: int) -> Tensor:
+        conv, norm = self
+        return norm_act(norm, conv_of_resized(conv, x, size))
 
 
 class CTANet(GazeModel):
@@ -25,9 +37,7 @@ class CTANet(GazeModel):
         self.map_size = _map_size(options)
         self.vit = ViT(timm_deit(options, pretrained, grid, grid))
         self.face_input = FaceInput(grid * PATCH)
-        self.face_conv = nn.Sequential(
-            nn.Conv2d(width, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU(inplace=True)
-        )
+        self.face_conv = Upsampling(width)
         self.eye_count = 1 if options.eye_fusion == "single" else 2
         self.eye_input = EyeInput(options.image_size, options.eye_resize)
         self.trunk = ResNet(options, pretrained, options.trunk_layers, in_channels=1)
@@ -47,7 +57,7 @@ class CTANet(GazeModel):
         eye_map = self._eye_map(self.eye_input(left_eye, right_eye))
         face_map = self._face_map(face)
         angles = self.head(self.aggregation(face_map, eye_map))
-        heads = [self.face_head(face_map.mean((2, 3))), self.eye_head(eye_map.mean((2, 3))), angles]
+        heads = [self.face_head(pixel_mean(face_map)), self.eye_head(pixel_mean(eye_map)), angles]
         return GazeOutput(angles, torch.stack(heads, 1))
 
     def loss(self, output: GazeOutput, angles: Tensor) -> Tensor:
@@ -59,12 +69,12 @@ class CTANet(GazeModel):
     def _face_map(self, face: Tensor) -> Tensor:
         tokens = self.vit(self.face_input(face))[:, 1:]
         patches = tokens.unflatten(1, self.vit.grid).contiguous().permute(0, 3, 1, 2)
-        return self.face_conv(F.interpolate(patches, (self.map_size, self.map_size), mode="bilinear"))
+        return self.face_conv(patches, self.map_size)
 
     def _eye_map(self, eyes: Tensor) -> Tensor:
         used = eyes if self.eye_count == 2 else split_batch(eyes, 2)[0]
         fused = self.eye_fusion(self.trunk(used))
-        return self.eye_projection(torch.cat(split_batch(fused, self.eye_count), 1))
+        return convolve(self.eye_projection, torch.cat(split_batch(fused, self.eye_count), 1))
 
 
 class SerialCTANet(GazeModel):

@@ -6,11 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from gazeops.models.gates import ChannelAttention, SpatialAttention
+from gazeops.models.layers import convolve, pixel_mean
+from gazeops.models.shortcuts import mean_of_conv
 
 
 def split_batch(x: Tensor, parts: int) -> tuple[Tensor, ...]:
-    """`x.chunk(parts)`, in the form that leaves the batch size open under `torch.export`."""
-    return x.unflatten(0, (parts, x.shape[0] // parts)).unbind()
+    """`x.chunk(parts)`; under `torch.export`, in the form that leaves the batch size open."""
+    if torch.compiler.is_exporting():
+        return x.unflatten(0, (parts, x.shape[0] // parts)).unbind()
+    return x.chunk(parts)  # whose gradient stays channels_last
 
 
 class ACFusion(nn.Module):
@@ -24,7 +28,7 @@ class ACFusion(nn.Module):
 
     def forward(self, eyes: Tensor) -> Tensor:
         left, right = split_batch(eyes, 2)
-        return eyes + self.second(self.conv(self.first(eyes) * torch.cat([right, left])).relu())
+        return eyes + self.second(convolve(self.conv, self.first(eyes) * torch.cat([right, left])).relu())
 
 
 class Half(nn.Module):
@@ -54,7 +58,7 @@ class Concat(nn.Module):
         return [face, eyes]
 
     def forward(self, face: Tensor, eyes: Tensor) -> Tensor:
-        return torch.cat([x.mean((2, 3)) for x in self.maps(face, eyes)], 1)
+        return torch.cat([pixel_mean(x) for x in self.maps(face, eyes)], 1)
 
 
 class AttendedConcat(Concat):
@@ -77,8 +81,8 @@ class DFA(AttendedConcat):
         self.conv = nn.Conv2d(channels, channels, 3, padding=1)
         self.out_features = 3 * channels
 
-    def maps(self, face: Tensor, eyes: Tensor) -> list[Tensor]:
-        return [*super().maps(face, eyes), self.conv(face + eyes)]
+    def forward(self, face: Tensor, eyes: Tensor) -> Tensor:
+        return torch.cat([super().forward(face, eyes), mean_of_conv(self.conv, face + eyes)], 1)
 
 
 AGGREGATIONS: dict[str, type[Concat]] = {"dfa": DFA, "no_hadamard": AttendedConcat, "concat": Concat}

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from gazeops.models.layers import channel_mean, pixel_mean
+
 
 class ChannelAttention(nn.Module):
     """Squeeze and excitation: each channel is scaled by a function of all channels' means."""
@@ -14,7 +16,7 @@ class ChannelAttention(nn.Module):
         self.fc2 = nn.Linear(hidden, channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.fc2(self.fc1(x.mean((2, 3))).relu()).sigmoid()[..., None, None]
+        return x * self.fc2(self.fc1(pixel_mean(x)).relu()).sigmoid()[..., None, None]
 
 
 class SpatialAttention(nn.Module):
@@ -25,4 +27,4 @@ class SpatialAttention(nn.Module):
         self.conv = nn.Conv2d(2, 1, 7, padding=3)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.conv(torch.cat([x.mean(1, keepdim=True), x.amax(1, keepdim=True)], 1)).sigmoid()
+        return x * self.conv(torch.cat([channel_mean(x), x.amax(1, keepdim=True)], 1)).sigmoid()

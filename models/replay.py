@@ -39,11 +39,11 @@ class Replayed:
 
     def __init__(self, function: Callable[..., Results], model: nn.Module) -> None:
         self.function, self.model = function, model
-        self.failed = False
+        self.enabled = True
         self._forget()
 
     def __call__(self, *inputs: Tensor) -> Results:
-        if self.failed or not can_record(inputs[0]):
+        if not (self.enabled and can_record(inputs[0])):
             return self.function(*inputs)
         if self._state != self._model_state():
             self._forget()
@@ -79,7 +79,7 @@ class Replayed:
             problem = str(error).partition("\n")[0]
         torch._foreach_copy_(buffers, after)
         if problem:
-            self.failed = True
+            self.enabled = False
             self.graphs.clear()
             warnings.warn(f"gazeops goes on without a CUDA graph, more slowly: {problem}", stacklevel=2)
         return expected

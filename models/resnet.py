@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gazeops.models.layers import conv_norm_act, may_rewrite
 from gazeops.models.options import ModelOptions
 from gazeops.models.pretrained import from_timm, no_weights_for
 
@@ -29,13 +30,19 @@ class Block(nn.Module):
         return [module for module in self.children() if isinstance(module, nn.BatchNorm2d)]
 
     def forward(self, x: Tensor) -> Tensor:
-        shortcut = x if self.downsample is None else self.downsample(x)
-        x = self.bn1(self.conv1(x)).relu_()
+        shortcut = self._shortcut(x)
+        x = conv_norm_act(self.conv1, self.bn1, x)
         if self.bottleneck:
-            x = self.bn3(self.conv3(self.gate(self.bn2(self.conv2(x)).relu_())))
-        else:
-            x = self.bn2(self.conv2(self.gate(x)))
-        return x.add_(shortcut).relu_()
+            return conv_norm_act(
+                self.conv3, self.bn3, self.gate(conv_norm_act(self.conv2, self.bn2, x)), shortcut
+            )
+        return conv_norm_act(self.conv2, self.bn2, self.gate(x), shortcut)
+
+    def _shortcut(self, x: Tensor) -> Tensor:
+        if may_rewrite(self.downsample, nn.Sequential):
+            conv, norm = self.downsample
+            return conv_norm_act(conv, norm, x, relu=False)
+        return x if self.downsample is None else self.downsample(x)
 
 
 class ResNet(nn.Module):
@@ -70,7 +77,7 @@ class ResNet(nn.Module):
             yield stage, x
 
     def _stem(self, x: Tensor) -> Tensor:
-        return self.maxpool(self.bn1(self.conv1(x)).relu_())
+        return self.maxpool(conv_norm_act(self.conv1, self.bn1, x))
 
     def _stage(self, stage: str, x: Tensor) -> Tensor:
         x = getattr(self, stage)(x)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from gazeops.models.base import GazeModel, GazeOutput, Head
+from gazeops.models.layers import conv_norm_act
 from gazeops.models.losses import binned_loss, decode_bins
 from gazeops.models.options import L2CSOptions, SPMCCAOptions, StripPlaces
 from gazeops.models.preprocess import FaceInput
@@ -61,8 +62,8 @@ class MCCA(nn.Module):
         )  # start as the identity, so that a pretrained trunk's features survive
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.bn1(self.conv1(x)).relu_()
-        return x + self.bn2(self.conv2(self.attention(self.attention(y))))
+        attended = self.attention(self.attention(conv_norm_act(self.conv1, self.bn1, x)))
+        return conv_norm_act(self.conv2, self.bn2, attended, x, relu=False)
 
 
 def _gated_blocks(trunk: ResNet, places: StripPlaces) -> list[Block]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gazeops.models.layers import Linear
 from gazeops.models.options import CTAOptions
 from gazeops.models.pretrained import from_timm, no_weights_for
 from gazeops.nn import SelfAttention
@@ -20,6 +21,8 @@ class Block(nn.Module):
         self.attn = SelfAttention(block.attn.qkv.in_features, block.attn.num_heads)
         self.attn.load_state_dict(block.attn.state_dict())
         self.norm2, self.mlp = block.norm2, block.mlp
+        for layer in (self.attn.qkv, self.attn.proj, self.mlp.fc1, self.mlp.fc2):
+            layer.__class__ = Linear
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attn(self.norm1(x))

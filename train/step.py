@@ -2,58 +2,52 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import Literal
 
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from gazeops.models import GazeModel
+from gazeops.models.inference import Precision, autocast, uses_bfloat16
 from gazeops.models.options import Checked
+from gazeops.models.replay import Replayed
 from gazeops.models.resnet import Block, ResNet
+from gazeops.train.adam import Adam
 
 
 class StepSettings(Checked):
     trunk_lr_factor: float = Field(1.0, ge=0)
     weight_decay: float = Field(0.0, ge=0)
     accumulate: int = Field(1, ge=1)
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: Precision = "auto"
     freeze_stem: bool = False
     freeze_norms: bool = False
 
 
-def has_fast_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
-    # Without these instructions bfloat16 is emulated, and slower than float32.
-    return device.type == "cpu" and (
-        torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    )
-
-
 class TrainStep:
-    """Moves the model to the device and trains it there. No call waits for the device."""
+    """Moves the model to the device and trains it there. From the third on, no call waits for it."""
 
     def __init__(
         self, model: GazeModel, settings: StepSettings, device: torch.device, distributed: bool = False
     ) -> None:
         self.model, self.settings, self.device = model, settings, device
-        self.bfloat16 = settings.precision == "bfloat16" or (
-            settings.precision == "auto" and has_fast_bfloat16(device)
-        )
+        self.bfloat16 = uses_bfloat16(settings.precision, device)
         model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         if settings.freeze_stem:
             for trunk in model.trunks():
                 for parameter in trunk.stem_parameters() if isinstance(trunk, ResNet) else ():
                     parameter.requires_grad_(False)
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.optimiser = self._adam()
+        in_trunk = {p for trunk in model.trunks() for p in trunk.parameters()}
+        self._trunk_names = [name for name, p in self.parameters.items() if p in in_trunk]
+        self._other_names = [name for name, p in self.parameters.items() if p not in in_trunk]
+        self.adam = Adam(self.parameters, settings.weight_decay)
         self.replicas = DistributedDataParallel(model, gradient_as_bucket_view=True) if distributed else None
+        # Adam stays outside the graph: its few launches are queued while the GPU is still in the replay.
+        self.replayed = Replayed(self._backward, model)
+        self.replayed.enabled = not distributed
         self.train_mode()
-
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
 
     def train_mode(self) -> None:
         """Call after the model has been in eval mode."""
@@ -64,47 +58,34 @@ class TrainStep:
                     norm.eval()
 
     def __call__(self, images: tuple[Tensor, ...], angles: Tensor, lr: float) -> Tensor:
-        """Learn from (face[, left_eye, right_eye]) on the device; returns the loss, still there."""
-        passes = self.settings.accumulate
+        """Update the weights from (face[, left_eye, right_eye]). They and the loss stay on the device."""
+        loss, *gradients = self.replayed(angles, *images)
+        for parameter, gradient in zip(self.parameters.values(), gradients, strict=True):
+            parameter.grad = gradient
+        self.adam.step(self._trunk_names, lr * self.settings.trunk_lr_factor)
+        self.adam.step(self._other_names, lr)
+        assert loss is not None
+        return loss.clone()
+
+    def optimiser_state(self) -> dict[str, Tensor]:
+        return self.adam.tensors()
+
+    def load_optimiser_state(self, tensors: Mapping[str, Tensor]) -> None:
+        self.adam.load(tensors)
+
+    def _backward(self, angles: Tensor, *images: Tensor) -> list[Tensor | None]:
+        """The loss, then each parameter's gradient."""
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        passes = list(zip(*(x.chunk(self.settings.accumulate) for x in (angles, *images)), strict=True))
         total = torch.zeros((), device=self.device)
-        for index, (target, *inputs) in enumerate(
-            zip(*(x.chunk(passes) for x in (angles, *images)), strict=True)
-        ):
+        for index, (target, *inputs) in enumerate(passes):
             # Gradients cross between processes only in the last pass.
-            local = self.replicas is not None and index < passes - 1
+            local = index < len(passes) - 1
             with self.replicas.no_sync() if self.replicas and local else contextlib.nullcontext():
-                with self.autocast():
+                with autocast(self.device, self.bfloat16):
                     output = (self.replicas or self.model)(*inputs)
                 loss = self.model.loss(output, target) * (len(target) / len(angles))
                 loss.backward()
             total += loss.detach()
-        for group in self.optimiser.param_groups:
-            group["lr"] = lr * group["lr_factor"]
-        self.optimiser.step()
-        self.optimiser.zero_grad()
-        return total
-
-    def optimiser_state(self) -> dict[str, Tensor]:
-        """Adam's tensors, as "<parameter name>/<step | exp_avg | exp_avg_sq>"."""
-        return {
-            f"{name}/{key}": value
-            for name, parameter in self.parameters.items()
-            for key, value in self.optimiser.state.get(parameter, {}).items()
-        }
-
-    def load_optimiser_state(self, tensors: Mapping[str, Tensor]) -> None:
-        for full_name, value in tensors.items():
-            name, _, key = full_name.partition("/")
-            parameter = self.parameters[name]
-            # Fused Adam walks raw memory, so the moments need their parameter's strides.
-            laid_out = torch.empty((), device=self.device) if key == "step" else torch.empty_like(parameter)
-            self.optimiser.state[parameter][key] = laid_out.copy_(value)
-
-    def _adam(self) -> torch.optim.Optimizer:
-        in_trunk = {p for trunk in self.model.trunks() for p in trunk.parameters()}
-        trainable: list[nn.Parameter] = list(self.parameters.values())
-        groups = [
-            {"params": [p for p in trainable if p in in_trunk], "lr_factor": self.settings.trunk_lr_factor},
-            {"params": [p for p in trainable if p not in in_trunk], "lr_factor": 1.0},
-        ]
-        return torch.optim.AdamW(groups, weight_decay=self.settings.weight_decay, fused=True)
+        return [total, *(parameter.grad for parameter in self.parameters.values())]

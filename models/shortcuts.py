@@ -1,0 +1,56 @@
+"""Two of CTA-Net's 3×3 convolutions lie beside a linear step, and need far less work for the same result.
+
+The maps are square.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gazeops.models.layers import convolve, may_rewrite, project
+
+
+def mean_of_conv(conv: Any, x: Tensor) -> Tensor:
+    """`conv(x).mean((2, 3))`: each tap's weights times the sum of the pixels that it reaches."""
+    if not _is_plain_3x3(conv):
+        return conv(x).mean((2, 3))
+    size = x.shape[2]
+    reach = _seen_by_taps(torch.eye(size, device=x.device)).sum(0).to(x.dtype)  # [tap, source], of 0 and 1
+    sums = _mix(reach, _mix(reach, x.permute(0, 2, 3, 1), 1) / size, 2) / size
+    return project(sums.flatten(1), conv.weight.permute(0, 2, 3, 1).flatten(1), conv.bias)
+
+
+def conv_of_resized(conv: Any, x: Tensor, size: int) -> Tensor:
+    """`conv` after bilinear resizing. For a doubling, each tap mixes the channels on the small map."""
+    side = x.shape[2]
+    if size != 2 * side or not _is_plain_3x3(conv) or conv.bias is not None:
+        return convolve(conv, F.interpolate(x, (size, size), mode="bilinear"))
+    identity = torch.eye(side, device=x.device)[None]
+    # [place, source × tap]. Its entries are quarters, which every dtype holds exactly.
+    blend = _seen_by_taps(F.interpolate(identity, size, mode="linear")[0].T).mT.flatten(1)
+    taps = project(x.permute(0, 2, 3, 1), conv.weight.permute(2, 3, 0, 1).flatten(0, 2))
+    # [B, row, column, row tap, column tap, C] -> [B, row × row tap, column × column tap, C]
+    taps = taps.unflatten(3, (3, -1)).transpose(2, 3).reshape(-1, 3 * side, 3 * side, conv.out_channels)
+    blend = blend.to(taps.dtype)
+    return _mix(blend, _mix(blend, taps, 2), 1).permute(0, 3, 1, 2)
+
+
+def _is_plain_3x3(conv: Any) -> bool:
+    # An exported graph keeps the layers as they are, for other runtimes to recognise.
+    if not may_rewrite(conv, nn.Conv2d) or torch.compiler.is_exporting():
+        return False
+    form = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode
+    return form == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros")
+
+
+def _seen_by_taps(matrix: Tensor) -> Tensor:
+    """[place, source] -> [place, tap, source]: the rows before, at and after a place, or zeros."""
+    return F.pad(matrix, (0, 0, 1, 1)).unfold(0, 3, 1).mT
+
+
+def _mix(matrix: Tensor, x: Tensor, axis: int) -> Tensor:
+    """Multiplies one axis of x by the matrix, without transposing x."""
+    mixed = matrix.expand(x.shape[:axis].numel(), -1, -1).bmm(x.flatten(axis + 1).flatten(0, axis - 1))
+    return mixed.view(*x.shape[:axis], len(matrix), *x.shape[axis + 1 :])
