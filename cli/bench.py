@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from gazeops.cli.bench_models import models
+
 app = typer.Typer(help="Benchmark against plain PyTorch. With no subcommand, the ops.")
 
 Dtype = enum.StrEnum("Dtype", ["float32", "bfloat16", "float16"])
@@ -52,3 +54,4 @@ def ops(
 
 app.callback(invoke_without_command=True)(ops)
 app.command()(ops)
+app.command()(models)
