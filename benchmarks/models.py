@@ -141,7 +141,9 @@ class _Measurement:
             if contender.replayed:
                 contender.replayed.enabled = False  # a replay shows neither its ops nor its allocations
             if name in (PUBLISHED, OURS):
-                self.breakdowns[name] = _breakdown(contender, self.device)
+                # The profiler's own allocations disturb its first pass.
+                passes = [_breakdown(contender, self.device) for _ in range(2)]
+                self.breakdowns[name] = min(passes, key=lambda parts: sum(parts.values()))
             peak = activations = None
             if not (name == COMPILED and self.device.type == "cuda"):
                 peak = peak_bytes(contender.call, self.device) / 1e6

@@ -38,13 +38,13 @@ class Inference:
         self.model = model.eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.device = next(model.parameters()).device
         self.bfloat16 = uses_bfloat16(precision, self.device)
-        self.replayed = Replayed(self._forward, model)
+        self.replayed = Replayed(model)
 
     def __call__(self, *images: Tensor | None) -> Tensor:
         if self.model.training:
             self.model.eval()
         with torch.inference_mode():
-            (angles,) = self.replayed(*(x.to(self.device) for x in images if x is not None))
+            (angles,) = self.replayed(self._forward, *(x.to(self.device) for x in images if x is not None))
         assert angles is not None
         return angles.clone()
 

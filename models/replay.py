@@ -30,21 +30,21 @@ class _Graph:
 
 
 class Replayed:
-    """`function(*tensors)`, from a graph once its input shapes have come twice. CPU tensors are plain calls.
+    """Runs one function from a graph once its input shapes have come twice. On the CPU it just calls it.
 
     The function may read the model's parameters and update its buffers. A graph reads them where they lie, so
     it sees new values. It is used only after it has matched a plain call on fresh inputs, and it is dropped
     when a tensor, layer or mode of the model is replaced. The next call may overwrite the results.
     """
 
-    def __init__(self, function: Callable[..., Results], model: nn.Module) -> None:
-        self.function, self.model = function, model
-        self.enabled = True
+    def __init__(self, model: nn.Module, enabled: bool = True) -> None:
+        self.model, self.enabled = model, enabled
         self._forget()
 
-    def __call__(self, *inputs: Tensor) -> Results:
+    # The function is not stored: a method would make a cycle, and keep a finished run's graphs alive.
+    def __call__(self, function: Callable[..., Results], *inputs: Tensor) -> Results:
         if not (self.enabled and can_record(inputs[0])):
-            return self.function(*inputs)
+            return function(*inputs)
         if self._state != self._model_state():
             self._forget()
         key = (current_backend(), *((x.shape, x.dtype, x.stride()) for x in inputs))
@@ -52,8 +52,8 @@ class Replayed:
         if graph is None:
             if len(self.graphs) < MAX_SHAPES:
                 self.graphs[key] = _Graph([x.clone() for x in inputs])
-            return self.function(*inputs)
-        return graph.run(inputs) if graph.replay else self._record_and_check(graph, inputs)
+            return function(*inputs)
+        return graph.run(inputs) if graph.replay else self._record_and_check(function, graph, inputs)
 
     def _forget(self) -> None:
         self.graphs: dict[Hashable, _Graph] = {}
@@ -66,13 +66,15 @@ class Replayed:
         layers = [(m.training, *m._modules.values(), *m._forward_hooks) for m in self._modules]
         return layers, [t.data_ptr() for table in self._tables for t in table.values() if t is not None]
 
-    def _record_and_check(self, graph: _Graph, inputs: Sequence[Tensor]) -> Results:
+    def _record_and_check(
+        self, function: Callable[..., Results], graph: _Graph, inputs: Sequence[Tensor]
+    ) -> Results:
         buffers = list(self.model.buffers())
         before = [buffer.clone() for buffer in buffers]
-        expected = self.function(*inputs)
+        expected = function(*inputs)
         after = [buffer.clone() for buffer in buffers]
         try:
-            graph.replay, graph.results = record(self.function, graph.inputs)
+            graph.replay, graph.results = record(function, graph.inputs)
             torch._foreach_copy_(buffers, before)
             problem = None if _agree(graph.run(inputs), expected) else "its results differ"
         except RuntimeError as error:

@@ -25,7 +25,8 @@ def mean_of_conv(conv: Any, x: Tensor) -> Tensor:
 def conv_of_resized(conv: Any, x: Tensor, size: int) -> Tensor:
     """`conv` after bilinear resizing. For a doubling, each tap mixes the channels on the small map."""
     side = x.shape[2]
-    if size != 2 * side or not _is_plain_3x3(conv) or conv.bias is not None:
+    # On a GPU, moving the nine taps' maps would cost about what the products save.
+    if not x.is_cpu or size != 2 * side or not _is_plain_3x3(conv) or conv.bias is not None:
         return convolve(conv, F.interpolate(x, (size, size), mode="bilinear"))
     identity = torch.eye(side, device=x.device)[None]
     # [place, source × tap]. Its entries are quarters, which every dtype holds exactly.

@@ -8,12 +8,6 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 DEFAULTS: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
-STATE_KEYS = ("exp_avg", "exp_avg_sq", "step")
-
-
-def _in_memory_order(x: Tensor) -> Tensor:
-    # The CPU kernel copies every gradient that is channels_last, which adds two thirds to its time.
-    return x.permute(0, 2, 3, 1) if x.dim() == 4 else x
 
 
 class Adam:
@@ -32,8 +26,11 @@ class Adam:
             parameter = self.parameters[name]
             if parameter.grad is not None:
                 state = self._state_of(name)
-                tensors = parameter, parameter.grad, *(state[key] for key in STATE_KEYS)
-                rows.append([_in_memory_order(x) for x in tensors])
+                maps = [parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"]]
+                # The CPU kernel copies each gradient that is channels_last: two thirds on top of its time.
+                if not parameter.is_contiguous():
+                    maps = [x.permute(0, 2, 3, 1) for x in maps]
+                rows.append((*maps, state["step"]))
                 parameter.grad = None
         if rows:
             values, grads, averages, squares, steps = map(list, zip(*rows, strict=True))
@@ -51,10 +48,9 @@ class Adam:
     def _state_of(self, name: str) -> dict[str, Tensor]:
         if name not in self.state:
             parameter = self.parameters[name]
-            zeros = (
-                torch.zeros_like(parameter),
-                torch.zeros_like(parameter),
-                torch.zeros((), device=parameter.device),
-            )
-            self.state[name] = dict(zip(STATE_KEYS, zeros, strict=True))
+            self.state[name] = {
+                "step": torch.zeros((), device=parameter.device),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
         return self.state[name]

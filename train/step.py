@@ -45,8 +45,7 @@ class TrainStep:
         self.adam = Adam(self.parameters, settings.weight_decay)
         self.replicas = DistributedDataParallel(model, gradient_as_bucket_view=True) if distributed else None
         # Adam stays outside the graph: its few launches are queued while the GPU is still in the replay.
-        self.replayed = Replayed(self._backward, model)
-        self.replayed.enabled = not distributed
+        self.replayed = Replayed(model, enabled=not distributed)
         self.train_mode()
 
     def train_mode(self) -> None:
@@ -59,7 +58,7 @@ class TrainStep:
 
     def __call__(self, images: tuple[Tensor, ...], angles: Tensor, lr: float) -> Tensor:
         """Update the weights from (face[, left_eye, right_eye]). They and the loss stay on the device."""
-        loss, *gradients = self.replayed(angles, *images)
+        loss, *gradients = self.replayed(self._backward, angles, *images)
         for parameter, gradient in zip(self.parameters.values(), gradients, strict=True):
             parameter.grad = gradient
         self.adam.step(self._trunk_names, lr * self.settings.trunk_lr_factor)

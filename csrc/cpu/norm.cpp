@@ -1,4 +1,4 @@
-// BatchNorm with its residual and ReLU. The bands depend on the shape alone, so any thread count gives the same bits.
+// BatchNorm with its residual and ReLU. The same thread count gives the same bits.
 #include <cmath>
 
 #include "cpu/launch.h"
@@ -47,7 +47,7 @@ struct Bands {
   explicit Bands(const Operands& o)
       : pixels(o.pixels),
         channels(o.channels),
-        height(std::clamp<int64_t>(o.pixels / 16, 16, 256)),
+        height(std::clamp<int64_t>(o.pixels / (4 * torch::stable::get_num_threads()), 16, 256)),
         count(ceil_div(o.pixels, height)) {}
 
   int64_t rows(int64_t band) const { return std::min(height, pixels - band * height); }
