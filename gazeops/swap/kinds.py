@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gazeops.nn.coord_attention import coord_attention
+from gazeops.nn.criss_cross import criss_cross_layer
 from gazeops.nn.plain import is_plain
 from gazeops.nn.strips import spnet_gate
 from gazeops.ops.attention import attention, packed_attention
-from gazeops.ops.criss_cross import criss_cross_attention
 from gazeops.ops.strips import gate_by_strips
 
 
@@ -28,9 +29,10 @@ class Kind:
 
 
 def _criss_cross(layer: Any, x: Tensor) -> Tensor:
-    attended = criss_cross_attention(layer.query_conv(x), layer.key_conv(x), layer.value_conv(x))
     gamma = getattr(layer.gamma, "scale", layer.gamma)
-    return gamma * attended + x
+    out = criss_cross_layer(x, layer, gamma)
+    # Under autocast, CCNet's gamma of shape (1,) makes the result float32.
+    return out.to(torch.promote_types(out.dtype, gamma.dtype)) if gamma.dim() else out
 
 
 def _has_skip(layer: Any) -> bool:

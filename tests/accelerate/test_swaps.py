@@ -63,6 +63,7 @@ def test_outputs_gradients_and_statistics_stay(pair):
         assert_same_step(layer.train(training), original.train(training), x)
     assert list(layer.state_dict()) == list(original.state_dict())
     assert isinstance(layer, type(original))
+    assert layer(x).is_contiguous()  # callers may view it
     assert runs_our_ops(layer, x)
     assert not runs_our_ops(original, x)
 

@@ -20,6 +20,7 @@ OUT = Path(os.environ.get("OUT", ROOT / "runs/gpu")).resolve()
 PYTHON = [sys.executable, "-P"]
 GAZEOPS = [*PYTHON, "-c", "from gazeops.cli.main import main; main()"]
 PYTEST = [*PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-o", "pythonpath=build/gpu-site ."]
+FOLDERS = ["tests/ops", "tests/gpu", "tests/nn", "tests/models"]
 ON_THE_GPU = "(cuda or test_gpu) and not cuda_host and not cuda_build"
 # The sanitizers are slow, so they get only the tests that reach every kernel and tile.
 SANITIZED = ["tests/ops/test_kernels.py", "tests/gpu/test_tiles.py", "-n", "8", "-k"]
@@ -71,7 +72,7 @@ def stages():
     found = {
         "doctor": [["nvidia-smi"], [*GAZEOPS, "doctor"]],
         "tests": [
-            [*PYTEST, "tests/ops", "tests/gpu", "-n", "8", "-k", f"{ON_THE_GPU} and not two_to_the_31"]
+            [*PYTEST, *FOLDERS, "-n", "8", "-k", f"{ON_THE_GPU} and not two_to_the_31"]
         ],
         "tests-huge": [[*PYTEST, "tests/ops", "-k", f"{ON_THE_GPU} and two_to_the_31"]],
         "memcheck": [sanitize("memcheck")],
