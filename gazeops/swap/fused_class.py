@@ -8,8 +8,10 @@ import functools
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from gazeops.backend import current_backend
 from gazeops.nn.plain import is_plain
 from gazeops.swap.kinds import KINDS, Kind
 
@@ -36,6 +38,12 @@ def swapped_as(layer: nn.Module) -> Kind | None:
     return getattr(type(layer), "_gazeops_kind", None)
 
 
+def _pays(kind: Kind, x: Tensor) -> bool:
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # such graphs hold none of our ops
+        return False
+    return x.numel() > 0 and (current_backend() != "auto" or kind.pays(x))
+
+
 def _blank(kind_name: str, original: type) -> nn.Module:
     """Pickles name this function and a kind, so both must keep their names."""
     return object.__new__(_fused_class(next(kind for kind in KINDS if kind.name == kind_name), original))
@@ -55,7 +63,6 @@ def _fused_class(kind: Kind, original: Any) -> Any:
         return (
             isinstance(x, Tensor)
             and x.dim() == kind.rank
-            and x.numel() > 0
             and all(name in defaults and value is defaults[name] for name, value in given)
         )
 
@@ -68,7 +75,12 @@ def _fused_class(kind: Kind, original: Any) -> Any:
 
         @functools.wraps(original.forward)
         def forward(self, *args: Any, **kwargs: Any) -> Any:
-            if as_checked(args, kwargs) and kind.applies(self) and not obstacle(kind, self):
+            if (
+                as_checked(args, kwargs)
+                and _pays(kind, args[0])
+                and kind.applies(self)
+                and not obstacle(kind, self)
+            ):
                 return kind.forward(self, args[0])
             return original.forward(self, *args, **kwargs)
 

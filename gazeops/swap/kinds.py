@@ -13,6 +13,14 @@ from gazeops.nn.plain import is_plain
 from gazeops.nn.strips import spnet_gate
 from gazeops.ops.attention import attention, packed_attention
 from gazeops.ops.strips import gate_by_strips
+from gazeops.ops.strips.shapes import is_channels_last
+
+
+def _gating_pays(x: Tensor) -> bool:
+    """Measured on a CPU. PyTorch's own means and products are at their best on NCHW, and without backward."""
+    if is_channels_last(x):
+        return x.numel() >= 2**18
+    return x.shape[3] >= 14 and x.numel() >= (2**19 if torch.is_grad_enabled() else 2**22)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +32,7 @@ class Kind:
     # Children that `forward` does not call because a kernel does their work, with their class names.
     absorbed: Mapping[str, str] = field(default_factory=dict)
     rank: int = 4
+    pays: Callable[[Tensor], bool] = _gating_pays  # whether our ops save more than calling them costs
     resembles: Callable[[Any], bool] = lambda layer: True  # for when the names alone are too common
     applies: Callable[[Any], bool] = lambda layer: True  # asked at every call
 
@@ -104,12 +113,14 @@ KINDS = (
         _criss_cross,
         ("query_conv", "key_conv", "value_conv", "gamma"),
         absorbed={"softmax": "Softmax", "gamma": "Scale"},
+        pays=lambda x: True,
     ),
     Kind(
         "SPBlock",
         lambda layer, x: spnet_gate(x, layer),
         ("conv1", "bn1", "conv2", "bn2", "conv3"),  # as in any bottleneck, but with a tall first kernel
         absorbed=_POOLS | {"relu": "ReLU", "sigmoid": "Sigmoid"},
+        pays=lambda x: x.numel() >= 2**14,
         resembles=lambda layer: getattr(layer.conv1, "kernel_size", None) == (3, 1),
     ),
     Kind("coordinate attention", _coordinate, ("conv1", "bn1", "act", "conv_h", "conv_w"), ("gate",), _POOLS),
@@ -130,6 +141,7 @@ KINDS = (
         ("q_norm", "k_norm", "norm", "gate", "proj_drop"),
         {"attn_drop": "Dropout"},
         rank=3,
+        pays=lambda x: x.numel() >= 2**15,
         applies=_drops_no_weights,
     ),
 )

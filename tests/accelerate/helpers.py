@@ -54,8 +54,7 @@ def assert_same_step(found, expected, *args, **kwargs):
 
 
 def runs_our_ops(model, x, *args, **kwargs):
-    with gazeops.use_backend("native"):
-        nodes, seen = [model(x.detach().requires_grad_(), *args, **kwargs).grad_fn], set()
+    nodes, seen = [model(x.detach().requires_grad_(), *args, **kwargs).grad_fn], set()
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
             seen.add(node)

@@ -128,6 +128,13 @@ def test_the_check_does_not_wait_for_other_processes(monkeypatch):
     assert type(model.bn1) is nn.SyncBatchNorm
 
 
+def test_auto_leaves_small_inputs_to_the_original():
+    layer = gazeops.accelerate(CoordAtt(16), report=None)
+    with gazeops.use_backend("auto"):
+        assert not runs_our_ops(layer, MAP)
+        assert runs_our_ops(layer, torch.randn(4, 16, 112, 112))
+
+
 def test_a_shared_layer_stays_shared_and_a_second_call_changes_nothing():
     layer = CrissCross(16)
     model = nn.Sequential(layer, layer)
@@ -155,7 +162,9 @@ def test_a_timm_vit_and_the_printed_report(vit, capsys):
     "convert",
     [
         lambda model, x: torch.compile(model, fullgraph=True, backend="eager"),
-        lambda model, x: torch.export.export(model, (x,)).module(),
+        lambda model, x: torch.export.export(
+            model, (x,), dynamic_shapes=[{0: torch.export.Dim("b")}]
+        ).module(),
         lambda model, x: torch.fx.symbolic_trace(model),
         lambda model, x: torch.jit.script(model),
     ],

@@ -71,16 +71,14 @@ def stages():
     cases = subprocess.check_output([*PYTHON, "-c", listing], text=True).split()
     found = {
         "doctor": [["nvidia-smi"], [*GAZEOPS, "doctor"]],
-        "tests": [
-            [*PYTEST, *FOLDERS, "-n", "8", "-k", f"{ON_THE_GPU} and not two_to_the_31"]
-        ],
+        "tests": [[*PYTEST, *FOLDERS, "-n", "8", "-k", f"{ON_THE_GPU} and not two_to_the_31"]],
         "tests-huge": [[*PYTEST, "tests/ops", "-k", f"{ON_THE_GPU} and two_to_the_31"]],
         "memcheck": [sanitize("memcheck")],
         "racecheck": [sanitize("racecheck")],
     }
     found |= {f"bench-{name}": [bench("ops", name)] for name in cases}
     for model in ("spmcca", "cta"):
-        found[f"bench-{model}"] = [bench("models", model)]
+        found |= {f"bench-{job}": [bench("models", job)] for job in (f"{model}-train", f"{model}-infer")}
         runs = [train(model, backend) for backend in ("native", "reference")]
         found[f"train-{model}"] = [*runs, lambda model=model: compare_losses(model)]
     return found

@@ -1,0 +1,10 @@
+import pytest
+
+import gazeops
+
+
+@pytest.fixture(autouse=True)
+def native_kernels():
+    """Under "auto", inputs as small as these tests' would go to the original layers."""
+    with gazeops.use_backend("native"):
+        yield
