@@ -25,16 +25,23 @@ def parts(layer: nn.Module) -> set[str]:
     return {name for name, part in found.items() if part is not None}
 
 
-def _has_threshold(layer: nn.Module) -> bool:
-    """Whether forward, or a method or function that it names, branches on a < or >, as on a large map."""
-    forward = inspect.unwrap(type(layer).forward)
-    named = (getattr(type(layer), name, forward.__globals__.get(name)) for name in forward.__code__.co_names)
-    own = (f for f in named if inspect.isfunction(f) and f.__module__ == forward.__module__)
-    for function in (forward, *own):
-        for first, second in itertools.pairwise(dis.get_instructions(function)):
-            if first.opname == "COMPARE_OP" and first.argval[0] in "<>" and "JUMP" in second.opname:
-                return True
-    return False
+def _own_code(layer: nn.Module) -> Iterator[Any]:
+    """The forward of the layer's class and of its bases, and the helpers beside them that they name."""
+    for base in type(layer).__mro__:
+        if "forward" in vars(base) and inspect.isfunction(forward := inspect.unwrap(vars(base)["forward"])):
+            yield forward
+            for name in forward.__code__.co_names:
+                helper = getattr(type(layer), name, forward.__globals__.get(name))
+                if inspect.isfunction(helper) and helper.__module__ == forward.__module__:
+                    yield helper
+
+
+def _has_threshold(function: Any) -> bool:
+    """Whether it branches on a < or >, as code does that treats large maps differently."""
+    return any(
+        first.opname == "COMPARE_OP" and first.argval[0] in "<>" and "JUMP" in second.opname
+        for first, second in itertools.pairwise(dis.get_instructions(function))
+    )
 
 
 def objection(kind: Kind, layer: nn.Module) -> str | None:
@@ -47,7 +54,7 @@ def objection(kind: Kind, layer: nn.Module) -> str | None:
         return f"it has parts that {kind.name} has not: {', '.join(sorted(unknown))}"
     if not inspect.isfunction(inspect.unwrap(type(layer).forward)):
         return "its forward is not a Python function"
-    if _has_threshold(layer):
+    if any(map(_has_threshold, _own_code(layer))):
         return "its code branches on a threshold, so a few runs cannot show all that it does"
     return obstacle(kind, layer)
 
@@ -66,9 +73,8 @@ def _random_copy(layer: nn.Module, device: str) -> nn.Module:
         elif x.dim() > 1:
             value = torch.randn(x.shape, device="cpu").to(device, torch.float64) / x[0].numel() ** 0.5
         else:
-            value = torch.rand(x.shape, device="cpu").to(device, torch.float64) + (
-                -0.5 if "bias" in name else 0.5
-            )
+            least = -0.5 if "bias" in name else 0.5
+            value = torch.rand(x.shape, device="cpu").to(device, torch.float64) + least
         replaced[id(x)] = nn.Parameter(value, x.is_floating_point()) if isinstance(x, nn.Parameter) else value
     twin = copy.deepcopy(layer, replaced)
     for module in twin.modules():

@@ -34,6 +34,14 @@ def with_part(layer, name, part):
     return layer
 
 
+class Pooling(CrissCross):
+    def attend(self, x):
+        return x if x.shape[2] > 200 else super().attend(x)
+
+    def forward(self, x):
+        return super().forward(x)
+
+
 class Multiplying(SPBlock):
     def forward(self, x):
         return x * super().forward(x)
@@ -79,6 +87,7 @@ def test_another_forward(difference):
         (lambda: with_part(CrissCross(16), "softmax", nn.Softmax(1)), "output"),
         (lambda: with_part(CoordAtt(16), "pool_h", nn.AdaptiveMaxPool2d((None, 1))), "pool_h"),
         (lambda: with_part(CrissCross(16), "forward", lambda x: x), "replaced"),
+        (lambda: Pooling(16), "threshold"),
         (lambda: Multiplying(16), "output"),
         (lambda: NormAfterExpanding(16), "running statistics"),
     ],
