@@ -27,12 +27,14 @@ def parts(layer: nn.Module) -> set[str]:
 
 def _own_code(layer: nn.Module) -> Iterator[Any]:
     """The forward of the layer's class and of its bases, and the helpers beside them that they name."""
-    for base in type(layer).__mro__:
+    bases = [base for base in type(layer).__mro__ if base is not nn.Module]
+    modules = {base.__module__ for base in bases}
+    for base in bases:
         if "forward" in vars(base) and inspect.isfunction(forward := inspect.unwrap(vars(base)["forward"])):
             yield forward
             for name in forward.__code__.co_names:
                 helper = getattr(type(layer), name, forward.__globals__.get(name))
-                if inspect.isfunction(helper) and helper.__module__ == forward.__module__:
+                if inspect.isfunction(helper) and helper.__module__ in modules:
                     yield helper
 
 
