@@ -15,11 +15,11 @@ SETTINGS = {
     "data": "generated",
     "pretrained_trunk": False,
     "trunk": "resnet10",
-    "trunk_width": 32,
-    "image_size": 96,
+    "trunk_width": 16,
+    "image_size": 64,
     "epochs": 8,
     "batch_size": 32,
-    "lr": 2e-3,
+    "lr": 4e-3,
 }
 SAMPLES = 12
 

@@ -78,8 +78,6 @@ def evaluate(
             notes.append(f"Only {which} are camera-normalised, which adds to the error.")
         crops = load_crops(dataset, model.framing.crop_size, model.needs_eyes, rows)
         predicted = predict_rows(model, crops, rows, world, batch_size, precision)
-    if not np.isfinite(predicted).all():
-        raise InputError(f"the model in {checkpoint} gives angles that are not finite")
     results = summarise(model.name, dataset, split, rows, predicted)
     results["notes"] += notes
     return results

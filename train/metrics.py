@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gazeops.errors import InputError
 from gazeops.models.geometry import angular_error_deg
 from gazeops.train.data import Dataset
 
@@ -30,6 +31,8 @@ def summarise(
     model: str, data: Dataset, split: str, rows: np.ndarray, predicted: np.ndarray
 ) -> dict[str, Any]:
     """The results of a run or an evaluation, as `results.json` holds them."""
+    if not np.isfinite(predicted).all():
+        raise InputError("the model gives angles that are not finite: its training has diverged")
     errors = errors_deg(predicted, data.angles[rows])
     paper = PAPERS.get((model, data.family), {}) if split == "test" else {}
     people = data.person[rows]

@@ -22,7 +22,6 @@ from gazeops.train.world import World, join_world
 
 def train(
     out: str | Path,
-    /,
     recipe: str | Path | None = None,
     resume: bool = False,
     device: str | None = None,
