@@ -4,6 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from gazeops.models.layers import channel_mean, pixel_mean
+from gazeops.nn.plain import is_plain_conv
+from gazeops.ops.spatial_attention import spatial_attention
+from gazeops.ops.strips import gate_by_strips
+from gazeops.ops.strips.pool import POOL
 
 
 class ChannelAttention(nn.Module):
@@ -15,8 +19,19 @@ class ChannelAttention(nn.Module):
         self.fc1 = nn.Linear(channels, hidden)
         self.fc2 = nn.Linear(hidden, channels)
 
+    def factors(self, means: Tensor) -> Tensor:
+        return self.fc2(self.fc1(means).relu()).sigmoid()
+
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.fc2(self.fc1(pixel_mean(x)).relu()).sigmoid()[..., None, None]
+        # Only eager PyTorch's backward wastes passes over the map.
+        if not x.requires_grad or torch.compiler.is_compiling() or POOL.why_reference(x):
+            return x * self.factors(pixel_mean(x))[..., None, None]
+
+        # It is a product gate whose rows are all alike, and whose columns are 1.
+        def strips(rows: Tensor, cols: Tensor) -> tuple[Tensor, Tensor]:
+            return self.factors(rows.mean(2))[..., None].expand_as(rows), torch.ones_like(cols)
+
+        return gate_by_strips(x, strips, product=True)
 
 
 class SpatialAttention(nn.Module):
@@ -27,4 +42,6 @@ class SpatialAttention(nn.Module):
         self.conv = nn.Conv2d(2, 1, 7, padding=3)
 
     def forward(self, x: Tensor) -> Tensor:
+        if is_plain_conv(self.conv, (7, 7)) and self.conv.bias is not None:
+            return spatial_attention(x, self.conv.weight, self.conv.bias)
         return x * self.conv(torch.cat([channel_mean(x), x.amax(1, keepdim=True)], 1)).sigmoid()

@@ -5,8 +5,6 @@
 #include "cpu/launch.h"
 #include "strips/kernels.h"
 
-#define GAZEOPS_LAMBDA __attribute__((always_inline))
-
 namespace gazeops::cpu {
 namespace {
 
@@ -24,14 +22,6 @@ struct Factored {
   // Non-zero in the lanes that are NaN, or whose factors could overflow in a product.
   static GAZEOPS_INLINE Vec unsafe(Vec strip) { return strip * strip < 40.f * 40.f ? Vec{} : splat(1); }
 };
-
-// Calls body(start, count) for each vector of a run. Whole vectors get a constant count, so they need no masks.
-template <typename Body>
-GAZEOPS_INLINE void for_each_vector(int64_t length, const Body& body) {
-  int64_t i = 0;
-  for (; i + kLanes <= length; i += kLanes) body(i, std::integral_constant<int64_t, kLanes>());
-  if (i < length) body(i, length - i);
-}
 
 // The most rows in a group, and the floats of one array of scratch: a pixel, or a vector, for each of those rows.
 int64_t group_height(const Operands& o) { return o.inner > 1 ? 4 : kLanes; }

@@ -15,6 +15,7 @@
 #include "elements.h"
 
 #define GAZEOPS_INLINE inline __attribute__((always_inline))
+#define GAZEOPS_LAMBDA __attribute__((always_inline))
 
 namespace gazeops::cpu {
 
@@ -168,6 +169,14 @@ GAZEOPS_INLINE void store(T* p, Vec v, int64_t n) {
     if (i < n) p[i] = part[i];
   }
 #endif
+}
+
+// Calls body(start, count) for each vector of a run. Whole vectors get a constant count, so they need no masks.
+template <typename Body>
+GAZEOPS_INLINE void for_each_vector(int64_t length, const Body& body) {
+  int64_t i = 0;
+  for (; i + kLanes <= length; i += kLanes) body(i, std::integral_constant<int64_t, kLanes>());
+  if (i < length) body(i, length - i);
 }
 
 GAZEOPS_INLINE float sum(Vec v) {

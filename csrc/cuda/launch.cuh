@@ -13,6 +13,8 @@ namespace gazeops::cuda {
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffff;
 
+__device__ __forceinline__ unsigned warp_index() { return blockIdx.x * (blockDim.x / kWarp) + threadIdx.x / kWarp; }
+
 int multiprocessors(const Tensor& on);
 
 // Calls `enqueue` with the tensor's GPU current and torch's stream for it, and throws if it returns an error.

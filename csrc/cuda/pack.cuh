@@ -54,6 +54,12 @@ class Share {
   __device__ __forceinline__ Share(int length, int bytes, int lanes, int chunk, int lane)
       : bytes_(bytes), step_(lanes * piece()), start_(chunk * lanes * Pack<T>::kSize + lane * piece()), end_(length) {}
 
+  // Where element i of the pack lies in the run. It grows with i.
+  __device__ __forceinline__ int index(int i) const {
+    const int shift = piece() == 8 ? 3 : piece() / 2;
+    return start_ + (i >> shift) * step_ + (i & (piece() - 1));
+  }
+
   __device__ __forceinline__ Pack<T> load(const T* run, bool wanted = true) const {
     Pack<T> pack = {};
     if (!wanted) return pack;

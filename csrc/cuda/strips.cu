@@ -48,8 +48,6 @@ Tiling tile(const Operands& o, const Tensor& on, int least_band) {
   return {length, bytes, lanes, int(band), unsigned(chunks), unsigned(spans), unsigned(bands), unsigned(tiles)};
 }
 
-__device__ __forceinline__ unsigned warp_index() { return blockIdx.x * (kThreads / kWarp) + threadIdx.x / kWarp; }
-
 // One thread's place in its warp's tile. `y` is the first row of a step down the tile, and `k` a slot.
 template <typename T, bool ChannelsLast, bool Wide>
 struct Walker {

@@ -70,12 +70,12 @@ class HostKernels:
 
     def start(self):
         environment = {"LD_PRELOAD": " ".join(runtime_libraries()), "ASAN_OPTIONS": "detect_leaks=0"}
-        self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self.log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
         self.process = subprocess.Popen(
             [sys.executable, "-P", worker.__file__, *self.libraries],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=self.log,
+            stderr=open(self.log.name, "a"),  # noqa: SIM115
             env=os.environ | environment,
         )
 
@@ -88,10 +88,9 @@ class HostKernels:
             self.process.stdin.flush()
             reply = pickle.load(self.process.stdout)
         except (EOFError, BrokenPipeError):
-            self.process.wait()
-            self.process = None
-            self.log.seek(0)
-            raise AssertionError(f"{name} crashed:\n{self.log.read()}") from None
+            reply = None
+        if reply is None:
+            raise AssertionError(f"{name} crashed:\n{self.log.read()}")
         if isinstance(reply, Exception):
             raise reply
         for index, result in reply.items():

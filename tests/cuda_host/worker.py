@@ -3,6 +3,7 @@
 It never imports gazeops, whose CPU kernels would take the same places in torch's dispatcher.
 """
 
+import os
 import pickle
 import sys
 
@@ -37,18 +38,26 @@ def call(name, packed):
     return {i: pack(x) for i, (x, declared) in pairs if declared.is_write and x is not None}
 
 
+def send(reply):
+    pickle.dump(reply, sys.stdout.buffer)
+    sys.stdout.flush()
+
+
 def serve():
-    torch.set_num_threads(1)
-    for library in sys.argv[1:]:
-        torch.ops.load_library(library)
     while sys.stdin.buffer.peek():
         try:
-            reply = call(*pickle.load(sys.stdin.buffer))
+            send(call(*pickle.load(sys.stdin.buffer)))
         except RuntimeError as error:
-            reply = error
-        pickle.dump(reply, sys.stdout.buffer)
-        sys.stdout.flush()
+            send(error)
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
+    for library in sys.argv[1:]:
+        torch.ops.load_library(library)
+    # A fault ends only a fork, which spares the next call the slow import of torch.
+    while os.fork():
+        if os.wait()[1] == 0:
+            sys.exit()
+        send(None)
     serve()

@@ -1,13 +1,14 @@
-"""Pooling and gating as one layer, whose backward writes the map's gradient once."""
+"""Pooling and gating as one layer, whose backward writes the map's gradient once, and extreme strips."""
 
 import pytest
 import torch
 
+import gazeops
 from gazeops.accuracy import check_accuracy
 from gazeops.ops import kernels
 from gazeops.ops.strips import gate_by_map, gate_by_strips
-from tests.ops.harness import TARGETS, channels_last, results
-from tests.ops.specs.strips import SIZES
+from tests.ops.harness import TARGETS, assert_accurate, channels_last, results
+from tests.ops.specs.strips import SIZES, SPECS
 
 
 def between(rows, cols):
@@ -34,14 +35,15 @@ FORMS = {
         plain(lambda a, b: (a * b).sigmoid()),
     ),
 }
+each_target = pytest.mark.parametrize(
+    "target", [t for t in TARGETS if "cuda" in t.toolkits], ids=lambda t: t.name, indirect=True
+)
 each_form = pytest.mark.parametrize("form", FORMS)
 
 
 @each_form
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize(
-    "target", [t for t in TARGETS if "cuda" in t.toolkits], ids=lambda t: t.name, indirect=True
-)
+@each_target
 def test_accuracy(form, dtype, target):
     generator = torch.Generator().manual_seed(1)
     for size in [*SIZES[:6], (2, 20, 33, 28), (0, 3, 4, 5)]:
@@ -93,3 +95,15 @@ def test_strips_that_are_used_elsewhere_or_not_at_all():
 def test_the_output_may_be_changed_in_place(form):
     x = torch.randn(2, 3, 4, 5)
     torch.testing.assert_close(*(results(lambda x, f=f: f(x).relu_(), [x]) for f in FORMS[form]))
+
+
+@pytest.mark.parametrize("relayout", [torch.clone, channels_last])
+@pytest.mark.parametrize("size", [39.0, 60.0, 1e4])
+@each_target
+def test_large_strips_that_cancel(target, size, relayout):
+    # exp(-row) * exp(-col) would give 0 * inf for the larger ones.
+    x, rows, cols = SPECS[1].inputs((2, 20, 9, 19), device=target.device)
+    shift = size * (torch.arange(20, device=target.device) % 3 - 1)[:, None]
+    rows, cols = (rows * 8).round() / 8 + shift, (cols * 8).round() / 8 - shift
+    assert_accurate(gazeops.strip_gate, [relayout(x), rows, cols])
+    assert_accurate(gazeops.strip_gate, [relayout(x), rows, -cols])
