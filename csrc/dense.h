@@ -28,7 +28,8 @@ inline bool is_dense(const Tensor& t, bool channels_last) {
 }
 
 // The data of a tensor that must be float32 and dense, with this shape, on the device of `like`.
-inline float* dense_floats(const Tensor& t, const char* name, Shape shape, const Tensor& like, bool channels_last = false) {
+inline float* dense_floats(const Tensor& t, const char* name, Shape shape, const Tensor& like,
+                           bool channels_last = false) {
   expect(t, name, shape, like, ScalarType::Float);
   STD_TORCH_CHECK(is_dense(t, channels_last), name, " must be dense");
   return static_cast<float*>(t.data_ptr());

@@ -23,8 +23,9 @@ class ChannelAttention(nn.Module):
         return self.fc2(self.fc1(means).relu()).sigmoid()
 
     def forward(self, x: Tensor) -> Tensor:
-        # Only eager PyTorch's backward wastes passes over the map.
-        if not x.requires_grad or torch.compiler.is_compiling() or POOL.why_reference(x):
+        # Only eager PyTorch's backward wastes passes, and only on a large map do they outweigh more Python.
+        eager_training = x.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if not (eager_training and x.numel() >= 2**21 and POOL.takes(x)):
             return x * self.factors(pixel_mean(x))[..., None, None]
 
         # It is a product gate whose rows are all alike, and whose columns are 1.

@@ -15,7 +15,7 @@ from gazeops.ops.norm import NORM_ACT
 from gazeops.ops.tensors import format_of
 
 
-def may_rewrite(layer: nn.Module, kind: type) -> bool:
+def may_rewrite(layer: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether the layer's result may be computed another way. The reference backend always calls it."""
     return current_backend() != "reference" and is_plain(layer, kind)
 

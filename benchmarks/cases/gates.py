@@ -8,16 +8,17 @@ from torch import Tensor, nn
 
 from gazeops.benchmarks.cases import Case, Shape, Workload
 from gazeops.models.gates import ChannelAttention, SpatialAttention
+from gazeops.models.layers import channel_mean, pixel_mean
 
 SHAPES: list[Shape] = [(256, 512, 28, 28), (128, 384, 28, 28)]
 
 
 def _channel(layer: ChannelAttention, x: Tensor) -> Tensor:
-    return x * layer.factors(x.mean((2, 3)))[..., None, None]
+    return x * layer.factors(pixel_mean(x))[..., None, None]
 
 
 def _spatial(layer: SpatialAttention, x: Tensor) -> Tensor:
-    return x * layer.conv(torch.stack([x.mean(1), x.amax(1)], 1)).sigmoid()
+    return x * layer.conv(torch.cat([channel_mean(x), x.amax(1, keepdim=True)], 1)).sigmoid()
 
 
 def _workload(layer: nn.Module, plain: Callable[..., Tensor], x: Tensor) -> Workload:
@@ -35,5 +36,8 @@ def _spatial_attention(shape: Shape, device: torch.device, dtype: torch.dtype) -
 
 CASES = [
     Case(name, "B, C, H, W", SHAPES, build, cpu_target=1.5, gpu_target=1.5, cpu_divisor=16)
-    for name, build in {"channel_attention": _channel_attention, "spatial_attention": _spatial_attention}.items()
+    for name, build in {
+        "channel_attention": _channel_attention,
+        "spatial_attention": _spatial_attention,
+    }.items()
 ]

@@ -25,7 +25,8 @@ struct Chunk {
     for (int k = 0; ChannelsLast && k < Formula::kPlanes; ++k) planes[k] = splat(o.planes[plane + k * o.pixels + run]);
     for_each_vector(ChannelsLast ? o.channels : count, [&](int64_t i, auto n) GAZEOPS_LAMBDA {
       for (int k = 0; k < Formula::kMaps; ++k) maps[k] = load(static_cast<const T*>(o.maps[k]) + start + i, n);
-      for (int k = 0; !ChannelsLast && k < Formula::kPlanes; ++k) planes[k] = load(o.planes + plane + k * o.pixels + i, n);
+      for (int k = 0; !ChannelsLast && k < Formula::kPlanes; ++k)
+        planes[k] = load(o.planes + plane + k * o.pixels + i, n);
       use(i, start + i, n, Formula::template at<void>(maps, planes));
     });
   }

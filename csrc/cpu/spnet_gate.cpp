@@ -142,36 +142,37 @@ void backward(Tensor grad, Tensor rows, Tensor cols, Tensor weight, Optional x, 
   const auto first_tile = [&](int64_t worker) { return g.tiles * worker / workers; };
   const Buffer weight_sums(saved, workers * (channels + 1), channels);
   const Buffer strip_sums(saved, (g.batch + workers) * lines, channels);
-  for_each_task(workers, size * channels * (g.tiles / workers), 3 * size + g.pitch, [&](int64_t worker, float* scratch) {
-    const Matrix sums = weight_sums.from_row(worker * (channels + 1));
-    const Matrix dz = g.matrix(scratch, 0), a = g.matrix(scratch, 1), b = g.matrix(scratch, 2);
-    float* tile_bias = g.matrix(scratch, 3).data;
-    std::fill_n(sums[channels], channels, 0.f);
-    for (int64_t index = first_tile(worker); index < first_tile(worker + 1); ++index) {
-      const Tile t = g.tile(index);
-      const bool started = index > first_tile(worker);
-      const Matrix incoming = read_tile(grad_map, t, dz), kept = read_tile(saved_map, t, a);
-      const Matrix factor = x ? read_tile(x_map, t, b) : b;
-      std::fill_n(tile_bias, channels, 0.f);
-      g.for_each_vector(t, [=, times_x = bool(x)](int64_t i, int64_t, int64_t, int64_t c) {
-        const Vec gate = times_x ? sigmoid(load(kept[i] + c)) : load(kept[i] + c);
-        const Vec value = load(incoming[i] + c) * (gate - gate * gate) * (times_x ? load(factor[i] + c) : splat(1));
-        store(dz[i] + c, value);
-        store(tile_bias + c, load(tile_bias + c) + value);
+  for_each_task(
+      workers, size * channels * (g.tiles / workers), 3 * size + g.pitch, [&](int64_t worker, float* scratch) {
+        const Matrix sums = weight_sums.from_row(worker * (channels + 1));
+        const Matrix dz = g.matrix(scratch, 0), a = g.matrix(scratch, 1), b = g.matrix(scratch, 2);
+        float* tile_bias = g.matrix(scratch, 3).data;
+        std::fill_n(sums[channels], channels, 0.f);
+        for (int64_t index = first_tile(worker); index < first_tile(worker + 1); ++index) {
+          const Tile t = g.tile(index);
+          const bool started = index > first_tile(worker);
+          const Matrix incoming = read_tile(grad_map, t, dz), kept = read_tile(saved_map, t, a);
+          const Matrix factor = x ? read_tile(x_map, t, b) : b;
+          std::fill_n(tile_bias, channels, 0.f);
+          g.for_each_vector(t, [=, times_x = bool(x)](int64_t i, int64_t, int64_t, int64_t c) {
+            const Vec gate = times_x ? sigmoid(load(kept[i] + c)) : load(kept[i] + c);
+            const Vec value = load(incoming[i] + c) * (gate - gate * gate) * (times_x ? load(factor[i] + c) : splat(1));
+            store(dz[i] + c, value);
+            store(tile_bias + c, load(tile_bias + c) + value);
+          });
+          add(tile_bias, channels, sums[channels]);
+          g.make_hidden(t, a);
+          matmul(channels, channels, t.pixels, transposed(dz), a, sums, {.add = started});
+          matmul(t.pixels, channels, channels, dz, g.weight, b);
+          const Matrix strips = strip_sums.from_row((t.sample + worker) * lines);
+          if (!started || t.first == 0) std::fill(strips[0], strips[lines], 0.f);
+          g.for_each_vector(t, [=](int64_t i, int64_t row, int64_t col, int64_t c) {
+            const Vec value = load(a[i] + c) <= 0.f ? Vec{} : load(b[i] + c);
+            store(strips[row] + c, load(strips[row] + c) + value);
+            store(strips[col] + c, load(strips[col] + c) + value);
+          });
+        }
       });
-      add(tile_bias, channels, sums[channels]);
-      g.make_hidden(t, a);
-      matmul(channels, channels, t.pixels, transposed(dz), a, sums, {.add = started});
-      matmul(t.pixels, channels, channels, dz, g.weight, b);
-      const Matrix strips = strip_sums.from_row((t.sample + worker) * lines);
-      if (!started || t.first == 0) std::fill(strips[0], strips[lines], 0.f);
-      g.for_each_vector(t, [=](int64_t i, int64_t row, int64_t col, int64_t c) {
-        const Vec value = load(a[i] + c) <= 0.f ? Vec{} : load(b[i] + c);
-        store(strips[row] + c, load(strips[row] + c) + value);
-        store(strips[col] + c, load(strips[col] + c) + value);
-      });
-    }
-  });
 
   for_each_task(channels + 1, workers * channels, 0, [&](int64_t row, float*) {
     float* to = row < channels ? dweight + row * channels : dbias;

@@ -93,7 +93,8 @@ struct Group {
   GAZEOPS_INLINE void for_each_row_vector(const Body& body) const {
     if (!ChannelsLast) return body(row, 0, count);
     for (int64_t r = 0; r < count; ++r) {
-      for_each_vector(o.inner, [&](int64_t c, auto n) GAZEOPS_LAMBDA { body(row + r * o.inner + c, r * pixel + c, n); });
+      for_each_vector(o.inner,
+                      [&](int64_t c, auto n) GAZEOPS_LAMBDA { body(row + r * o.inner + c, r * pixel + c, n); });
     }
   }
 

@@ -52,7 +52,8 @@ struct Walker {
     return ChannelsLast ? pixel(0) < o.pixels : step * kRuns + run < o.channels;
   }
   __device__ __forceinline__ int64_t offset(int step) const {
-    return ChannelsLast ? (sample * o.pixels + pixel(0)) * o.channels : (sample * o.channels + step * kRuns + run) * o.pixels;
+    return ChannelsLast ? (sample * o.pixels + pixel(0)) * o.channels
+                        : (sample * o.channels + step * kRuns + run) * o.pixels;
   }
 
   // Calls use(step, the formula's values for the pack) for each step that has elements.

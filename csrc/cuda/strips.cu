@@ -38,11 +38,13 @@ Tiling tile(const Operands& o, const Tensor& on, int least_band) {
   // Eight packs are one cache line of a pixel.
   const int lanes = std::min<int>(std::bit_ceil<unsigned>(ceil_div(length, Pack<T>::kSize)), channels_last ? 8 : kWarp);
   const int across = kWarp / lanes * slots(bytes == 16);
-  const int64_t chunks = ceil_div(length, lanes * Pack<T>::kSize), spans = channels_last ? ceil_div(o.width, across) : 1;
+  const int64_t chunks = ceil_div(length, lanes * Pack<T>::kSize);
+  const int64_t spans = channels_last ? ceil_div(o.width, across) : 1;
   // As tall as leaves every multiprocessor some tiles, in at most 32 steps so that long sums stay accurate.
   const int64_t step = channels_last ? 1 : across;
   const int64_t wanted_bands = ceil_div(24 * multiprocessors(on), o.outer * chunks * spans);
-  const int64_t band = step * std::min<int64_t>(ceil_div(std::max<int64_t>(o.height / wanted_bands, least_band), step), 32);
+  const int64_t steps = ceil_div(std::max<int64_t>(o.height / wanted_bands, least_band), step);
+  const int64_t band = step * std::min<int64_t>(steps, 32);
   const int64_t bands = ceil_div(o.height, band), tiles = o.outer * bands * spans * chunks;
   STD_TORCH_CHECK(tiles <= INT32_MAX, "the tensor is too large for one CUDA grid");
   return {length, bytes, lanes, int(band), unsigned(chunks), unsigned(spans), unsigned(bands), unsigned(tiles)};
@@ -169,7 +171,9 @@ __global__ void __launch_bounds__(kThreads) spread_tiles(const Operands o, const
 struct Partial {
   float* sums;
   int64_t parts, size;  // size = length * inner
-  __device__ __forceinline__ float* of(int64_t outer, int64_t part) const { return sums + (outer * parts + part) * size; }
+  __device__ __forceinline__ float* of(int64_t outer, int64_t part) const {
+    return sums + (outer * parts + part) * size;
+  }
 };
 
 template <typename Formula, typename T, bool ChannelsLast, bool Wide>
@@ -218,7 +222,8 @@ __global__ void __launch_bounds__(kThreads)
 
 // A thread for each element of both strips adds up its parts, in a fixed order.
 template <typename T>
-__global__ void __launch_bounds__(kThreads) add_parts(const Operands o, const Partial row_parts, const Partial col_parts) {
+__global__ void __launch_bounds__(kThreads)
+    add_parts(const Operands o, const Partial row_parts, const Partial col_parts) {
   int64_t index = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   const bool is_row = index < o.outer * row_parts.size;
   if (!is_row) index -= o.outer * row_parts.size;
@@ -238,9 +243,9 @@ struct Device {
   static void spread(const Operands& o, const Tensor& out) {
     dispatch(out.scalar_type(), [&]<typename T>(T) {
       const Tiling t = tile<T>(o, out, 1);
-      const auto kernel = std::array{spread_tiles<Formula, T, false, false>, spread_tiles<Formula, T, false, true>,
-                                     spread_tiles<Formula, T, true, false>, spread_tiles<Formula, T, true, true>}[variant(o, t)];
-      launch(out, kernel, ceil_div(t.tiles, kThreads / kWarp), kThreads, o, t);
+      const std::array kernels = {spread_tiles<Formula, T, false, false>, spread_tiles<Formula, T, false, true>,
+                                     spread_tiles<Formula, T, true, false>, spread_tiles<Formula, T, true, true>};
+      launch(out, kernels[variant(o, t)], ceil_div(t.tiles, kThreads / kWarp), kThreads, o, t);
     });
   }
 
@@ -255,9 +260,9 @@ struct Device {
           torch::stable::new_empty(like, {col_floats + o.outer * rows.parts * rows.size}, ScalarType::Float);
       cols.sums = static_cast<float*>(memory.data_ptr());
       rows.sums = cols.sums + col_floats;
-      const auto kernel = std::array{reduce_tiles<Formula, T, false, false>, reduce_tiles<Formula, T, false, true>,
-                                     reduce_tiles<Formula, T, true, false>, reduce_tiles<Formula, T, true, true>}[variant(o, t)];
-      launch(like, kernel, ceil_div(t.tiles, kThreads / kWarp), kThreads, o, t, rows, cols);
+      const std::array kernels = {reduce_tiles<Formula, T, false, false>, reduce_tiles<Formula, T, false, true>,
+                                     reduce_tiles<Formula, T, true, false>, reduce_tiles<Formula, T, true, true>};
+      launch(like, kernels[variant(o, t)], ceil_div(t.tiles, kThreads / kWarp), kThreads, o, t, rows, cols);
       launch(like, add_parts<T>, ceil_div(o.outer * (rows.size + cols.size), kThreads), kThreads, o, rows, cols);
     });
   }

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from gazeops.nn.plain import is_plain_conv
 from gazeops.ops.strips import gate_by_strips
 from gazeops.ops.strips.pool import POOL
+from gazeops.ops.strips.shapes import check_map
+from gazeops.ops.tensors import autocast_dtype
 
 Layer = Callable[[Tensor], Tensor]
 
 
-def _pointwise(conv: Any, x: Tensor) -> Tensor:
-    """`conv(x)`. On strips, a CPU convolution spends longer on setting up than a matrix product takes."""
-    if not x.is_cpu or POOL.why_reference(x) or not is_plain_conv(conv, (1, 1)):
+def _as_product(conv: Any, x: Tensor) -> Tensor:
+    if not is_plain_conv(conv, (1, 1)):
         return conv(x)
     # Unlike flatten, as_strided gives the gradient the weight's very strides, which DDP insists on.
     matrix = conv.weight.as_strided(conv.weight.shape[:2], conv.weight.stride()[:2])
@@ -34,17 +35,23 @@ def coord_attention(
     skip: bool = False,
 ) -> Tensor:
     """`x * a_h * a_w` from the given layers, plus x with `skip`."""
+    check_map("x", x)
+    # On a batch of float32 strips, a CPU convolution takes longer to set up than a matrix product to run.
+    quicker = (
+        x.is_cpu and POOL.takes(x) and x.shape[0] > 1 and (autocast_dtype(x) or x.dtype) == torch.float32
+    )
+    convolve = _as_product if quicker else lambda conv, strip: conv(strip)
 
     def factors(rows: Tensor, cols: Tensor) -> tuple[Tensor, Tensor]:
-        hidden = act(bn1(_pointwise(conv1, torch.cat([rows.mT, cols.mT], 1).mT[..., None])))
-        rows, cols = hidden.split([rows.shape[2], cols.shape[2]], 2)
-        return gate(_pointwise(conv_h, rows)).squeeze(3), gate(_pointwise(conv_w, cols.mT)).squeeze(2)
+        both = torch.cat([rows.mT, cols.mT], 1).mT if quicker else torch.cat([rows, cols], 2)
+        rows, cols = act(bn1(convolve(conv1, both.unsqueeze(3)))).split(x.shape[2:], 2)
+        return gate(convolve(conv_h, rows)).squeeze(3), gate(convolve(conv_w, cols.mT)).squeeze(2)
 
     return gate_by_strips(x, factors, product=True, skip=skip)
 
 
 class CoordAttention(nn.Module):
-    """Scales x by a factor for each row and one for each column. Loads the authors' `CoordAtt` state dicts."""
+    """Scales x by a factor for each row and one for each column. Loads the authors' `CoordAtt` weights."""
 
     def __init__(self, channels: int, reduction: int = 32) -> None:
         super().__init__()

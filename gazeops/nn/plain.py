@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.modules import module as every_module
 
 
-def is_plain(module: Any, kind: type) -> bool:
+def is_plain(module: Any, kind: type[nn.Module]) -> bool:
     """Whether computing with the module's parameters does all that calling it would."""
     return type(module) is kind and not (
         "forward" in module.__dict__

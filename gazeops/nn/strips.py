@@ -40,7 +40,7 @@ def _can_fuse_branches(x: Tensor, block: Any) -> bool:
     bn1, bn2 = block.bn1, block.bn2
     return (
         x.is_cpu
-        and not BRANCHES.why_reference(x)
+        and BRANCHES.takes(x)
         and _fits_kernels(block.conv1, (3, 1), bias=False)
         and _fits_kernels(block.conv2, (1, 3), bias=False)
         and _is_ordinary(bn1)
@@ -56,7 +56,9 @@ def _run_fused(op: Any, block: Any, inputs: list[Tensor], extra: tuple[Tensor, .
     bn1, bn2 = block.bn1, block.bn2
     parameters = block.conv1.weight, bn1.weight, bn1.bias, block.conv2.weight, bn2.weight, bn2.bias
     running = [bn1.running_mean, bn1.running_var, bn2.running_mean, bn2.running_var]
-    outputs = op.torch_op(*inputs, *parameters, *extra, None if bn1.training else torch.stack(running), bn1.eps)
+    outputs = op.torch_op(
+        *inputs, *parameters, *extra, None if bn1.training else torch.stack(running), bn1.eps
+    )
     if bn1.training:
         momenta = [bn1.momentum, bn1.momentum, bn2.momentum, bn2.momentum]
         for average, value, momentum in zip(running, outputs[op.results].unbind(), momenta, strict=True):
@@ -79,7 +81,7 @@ def _branches(x: Tensor, block: Any, rows: Tensor, cols: Tensor) -> tuple[Tensor
 def _can_fuse_relu(x: Tensor, conv3: Any) -> bool:
     return (
         x.is_cpu
-        and not SPNET_GATE.why_reference(x)
+        and SPNET_GATE.takes(x)
         and _fits_kernels(conv3, (1, 1), bias=True)
         and conv3.in_channels == conv3.out_channels <= 1024  # each thread keeps a sum of the weight's size
         and x.dtype == torch.float32

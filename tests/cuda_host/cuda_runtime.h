@@ -60,7 +60,8 @@ T shuffle(unsigned mask, T value, unsigned source) {
 }  // namespace cuda_host
 
 template <typename... Parameters, typename... Arguments>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), Arguments... arguments) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               Arguments... arguments) {
   return cuda_host::run_grid(config->gridDim, config->blockDim, [&] { kernel(arguments...); });
 }
 

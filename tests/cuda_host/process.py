@@ -1,4 +1,4 @@
-"""Builds CUDA source for the host, under AddressSanitizer, and calls its kernels in a process of their own."""
+"""Builds CUDA source for the host, under AddressSanitizer, and calls its kernels in another process."""
 
 import hashlib
 import os

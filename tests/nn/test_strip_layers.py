@@ -251,3 +251,10 @@ def test_the_gate_starts_near_the_identity(relu):
 def test_a_wrong_input_is_named(kind):
     with pytest.raises(ValueError, match=r"x must have shape \[B, C, H, W\]"):
         make(kind)[0](torch.randn(16, 5, 7))
+
+
+@each_layer
+@pytest.mark.parametrize("size", [(2, 16, 5, 7), (2, 24, 5, 7), (2, 32, 48, 48)], ids=str)
+def test_auto_mixes_kernels_and_plain_pytorch(kind, size):
+    with gazeops.use_backend("auto"):
+        assert_as_published(*make(kind, size))

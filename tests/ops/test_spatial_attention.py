@@ -11,7 +11,6 @@ from tests.ops.test_kernels import all_ones, misaligned, sliced
 from tests.ops.test_strip_gates import each_target
 
 
-
 def published(x, weight, bias):
     pooled = torch.stack([x.mean(1), x.amax(1)], 1)
     return x * F.conv2d(pooled, weight, bias, padding="same").sigmoid()

@@ -27,13 +27,17 @@ class _SpatialAttention(Op):
     def check(self, x: Tensor, weight: Tensor, bias: Tensor) -> None:
         check_map("x", x)
         check_leading("weight", weight, "1, 2, odd, odd")
-        check_matches("weight", weight, (1, 2, *(n // 2 * 2 + 1 for n in weight.shape[2:])), "x", x, dtype=False)
+        check_matches(
+            "weight", weight, (1, 2, *(n // 2 * 2 + 1 for n in weight.shape[2:])), "x", x, dtype=False
+        )
         check_matches("bias", bias, (1,), "weight", weight)
 
     def allocate(self, x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
         return empty_map(x), _planes(x, 2), _planes(x, 1)
 
-    def launch(self, x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, pooled: Tensor, gate: Tensor) -> None:
+    def launch(
+        self, x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, pooled: Tensor, gate: Tensor
+    ) -> None:
         kernels.compiled().pixel_pool(x, pooled)
         conv.for_device(x).forward(pooled, weight.float(), bias.float(), gate)
         kernels.compiled().pixel_gate(x, gate, out)
@@ -50,7 +54,9 @@ def _launch_backward(grad: Tensor, x: Tensor, weight: Tensor, pooled: Tensor, ga
     grad = grad.contiguous(memory_format=format_of(x))  # two kernels read it
     sums = _planes(x, 2)
     kernels.compiled().pixel_dot(grad, x, pooled, sums)
-    planes, weight_grad, bias_grad = conv.for_device(x).backward(sums, pooled, weight.float(), gate, x.shape[1])
+    planes, weight_grad, bias_grad = conv.for_device(x).backward(
+        sums, pooled, weight.float(), gate, x.shape[1]
+    )
     kernels.compiled().pixel_gate_backward(grad, x, planes, to[0])
     to[1].copy_(weight_grad)
     to[2].copy_(bias_grad)

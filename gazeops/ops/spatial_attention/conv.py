@@ -19,7 +19,9 @@ class ByKernel:
     def backward(sums: Tensor, pooled: Tensor, weight: Tensor, gate: Tensor, channels: int) -> list[Tensor]:
         batch, _, height, width = sums.shape
         planes, parts = sums.new_empty(batch, 4, height, width), sums.new_empty(batch, weight.numel() + 1)
-        kernels.compiled().pixel_conv_backward(sums, pooled, weight.contiguous(), gate, channels, planes, parts)
+        kernels.compiled().pixel_conv_backward(
+            sums, pooled, weight.contiguous(), gate, channels, planes, parts
+        )
         total = parts.sum(0)
         return [planes, total[:-1].view(weight.shape), total[-1:]]
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from gazeops.ops.strips import reference
 from gazeops.ops.strips.gates import MAP_GATE, STRIP_GATE, STRIP_RELU
 from gazeops.ops.strips.pool import LINKED_POOL, POOL
 from gazeops.ops.strips.shapes import check_map, is_channels_last
@@ -17,10 +18,9 @@ _NO_LINKS: Links = (None, None, None)
 
 def _promoted(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Autocast mixes dtypes, and leaves elementwise ops to take the widest."""
-    if not all(autocast_dtype(t) for t in tensors):
-        return tensors
-    same = all(t.dtype == tensors[0].dtype for t in tensors)
-    return tensors if same else tuple(t.float() for t in tensors)
+    if len({getattr(t, "dtype", None) for t in tensors}) > 1 and all(autocast_dtype(t) for t in tensors):
+        return tuple(t.float() for t in tensors)
+    return tensors
 
 
 def strip_pool(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,7 +41,9 @@ def strip_relu(rows: Tensor, cols: Tensor, channels_last: bool = False) -> Tenso
 
 def _pool_for_gate(x: Tensor, gate: str, skip: float) -> tuple[Tensor, Tensor, Links]:
     check_map("x", x)
-    if not (x.requires_grad and torch.is_grad_enabled()) or POOL.why_reference(x):
+    if POOL.why_reference(x):
+        return *reference.pool(x), _NO_LINKS
+    if not (x.requires_grad and torch.is_grad_enabled()):
         return *strip_pool(x), _NO_LINKS
     rows, cols, *links = LINKED_POOL.torch_op(x, is_channels_last(x), gate, skip)
     return rows, cols, tuple(links)

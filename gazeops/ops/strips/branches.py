@@ -2,8 +2,8 @@
 
 On small maps these stages, and the Python around them, decide the layer's time. A GPU leaves them to cuDNN.
 
-`running` stacks the mean and variance of the rows' norm and of the columns'. Without it the norms are live. The
-first output after the results stacks the statistics that were used, as the running averages want them.
+`running` stacks the mean and variance of the rows' norm and of the columns'. Without it the norms are live.
+The first output after the results stacks the statistics that were used, as the running averages want them.
 """
 
 from collections.abc import Sequence
@@ -56,7 +56,8 @@ def _needed(gradients: Sequence[Tensor], needs: Sequence[bool]) -> Gradients:
 
 class _Branches(Op):
     schema = (
-        f"strip_branches(Tensor rows, Tensor cols, {_PARAMETERS}, Tensor? running, float eps) -> {_tensors(4)}"
+        f"strip_branches(Tensor rows, Tensor cols, {_PARAMETERS}, Tensor? running, float eps) "
+        f"-> {_tensors(4)}"
     )
     toolkit = "cuda"
     results = 2
@@ -77,7 +78,9 @@ class _Branches(Op):
     def backward(self, needs: Sequence[bool], *arguments: Any) -> Gradients:
         *tensors, running, eps, statistics, convolved = arguments
         weights = needs[2] or needs[5]
-        return _needed(_branches_backward(*tensors, running is None, eps, statistics, convolved, weights), needs)
+        return _needed(
+            _branches_backward(*tensors, running is None, eps, statistics, convolved, weights), needs
+        )
 
 
 class _Layer(Op):
@@ -144,9 +147,9 @@ def _launch_layer_backward(grad: Tensor, x: Tensor, *rest: Any) -> None:
 
 
 _layer_backward = define(
-    f"strip_layer_backward(Tensor grad, Tensor x, {_PARAMETERS}, Tensor mix, Tensor bias, bool live, float eps, "
-    "Tensor statistics, Tensor convolved, Tensor rows, Tensor cols, Tensor row_logits, Tensor col_logits, "
-    f"bool weights) -> {_tensors(9)}",
+    f"strip_layer_backward(Tensor grad, Tensor x, {_PARAMETERS}, Tensor mix, Tensor bias, bool live, "
+    "float eps, Tensor statistics, Tensor convolved, Tensor rows, Tensor cols, Tensor row_logits, "
+    f"Tensor col_logits, bool weights) -> {_tensors(9)}",
     lambda grad, x, *rest: (empty_map(x), *_empty_gradients(rest[:8], rest[16])),
     _launch_layer_backward,
     "cuda",

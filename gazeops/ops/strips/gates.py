@@ -8,7 +8,14 @@ from torch import Tensor
 from gazeops.ops import kernels
 from gazeops.ops.op import Gradients, Op, define
 from gazeops.ops.strips import reference
-from gazeops.ops.strips.shapes import check_crossing, check_map, check_strips_of, empty_crossing, empty_strips
+from gazeops.ops.strips.shapes import (
+    check_crossing,
+    check_map,
+    check_strips_of,
+    empty_crossing,
+    empty_strips,
+    plain_is_faster,
+)
 from gazeops.ops.tensors import check_matches, empty_map, format_of
 
 
@@ -21,6 +28,9 @@ class _StripGate(Op):
 
     def check(self, x: Tensor, rows: Tensor, cols: Tensor, *_: Any) -> None:
         check_strips_of(x, rows, cols)
+
+    def slower(self, x: Tensor, *_: Any) -> str | None:
+        return plain_is_faster(x)
 
     def reference(self, *inputs: Any) -> Tensor:
         return reference.gate(*inputs[:5])
@@ -49,6 +59,9 @@ class _MapGate(Op):
         check_map("x", x)
         check_matches("logits", logits, x.shape, "x", x)
 
+    def slower(self, x: Tensor, *_: Any) -> str | None:
+        return plain_is_faster(x)
+
     def reference(self, x: Tensor, logits: Tensor, *_: Any) -> Tensor:
         return reference.map_gate(x, logits)
 
@@ -74,6 +87,10 @@ class _StripRelu(Op):
 
     def check(self, rows: Tensor, cols: Tensor, channels_last: bool) -> None:
         check_crossing(rows, cols)
+
+    def slower(self, rows: Tensor, cols: Tensor, channels_last: bool) -> str | None:
+        small = rows.is_cpu and rows.numel() * cols.shape[2] < 2**17
+        return "the call is so small that Python's cost decides" if small else None
 
     def launch(self, rows: Tensor, cols: Tensor, channels_last: bool, out: Tensor) -> None:
         kernels.compiled().strip_relu(rows, cols, out)

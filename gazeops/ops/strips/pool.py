@@ -1,7 +1,7 @@
 """Strip pooling, alone or linked to a gate.
 
 A layer that pools x and then gates it has two gradients for x, which autograd would write apart and then add.
-A linked pooling avoids that. It has three more outputs, the links, which hold no data and which the gate takes
+A linked pooling avoids that. It has three more outputs, the links, which hold no data and that the gate takes
 as inputs. As their "gradients" the gate's backward hands over its incoming gradient and its own operands, and
 the pooling's backward, which runs last, writes the whole of dx in one pass. Everything travels along edges of
 the autograd graph, so no state has to survive retain_graph, checkpointing or tracing.
@@ -16,7 +16,7 @@ from torch import Tensor
 from gazeops.ops import kernels
 from gazeops.ops.op import Gradients, Op, define
 from gazeops.ops.strips import reference
-from gazeops.ops.strips.shapes import check_map, empty_crossing, empty_strips
+from gazeops.ops.strips.shapes import check_map, empty_crossing, empty_strips, plain_is_faster
 
 
 class _Pool(Op):
@@ -28,6 +28,9 @@ class _Pool(Op):
 
     def check(self, x: Tensor, *_: Any) -> None:
         check_map("x", x)
+
+    def slower(self, x: Tensor, *_: Any) -> str | None:
+        return plain_is_faster(x)
 
     def reference(self, x: Tensor, *_: Any) -> tuple[Tensor, ...]:
         return reference.pool(x)

@@ -1,4 +1,4 @@
-"""Checks and empty outputs for maps [B, C, H, W] and their strips: rows [B, C, H] and columns [B, C, W]."""
+"""Checks, limits and empty outputs of maps [B, C, H, W], with their rows [B, C, H] and columns [B, C, W]."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,18 @@ from gazeops.ops.tensors import check_leading, check_matches, format_of
 
 def is_channels_last(x: Tensor) -> bool:
     return format_of(x) == torch.channels_last
+
+
+def plain_is_faster(x: Tensor) -> str | None:
+    """Why a kernel that makes one pass over this map would lose to PyTorch."""
+    if not x.is_cpu:
+        return None
+    channels_last, (_, channels, height, width) = is_channels_last(x), x.shape
+    if x.numel() < (2**15 if channels_last else 2**17):
+        return "the call is so small that Python's cost decides"
+    if height == 1 or width == 1 or (channels < 4 if channels_last else width < 4):
+        return "the map is too thin to fill the kernel's vectors"
+    return None
 
 
 def check_map(name: str, x: Tensor) -> None:

@@ -1,7 +1,7 @@
 """SPNet's gate, `sigmoid(conv(relu(rows + cols)))` with a 1×1 convolution, as one float32 CPU op.
 
-Other dtypes and the GPU have faster matrix units than this kernel uses, so there the layer calls the convolution
-between `strip_relu` and `map_gate`.
+Other dtypes and the GPU have faster matrix units than this kernel uses, so there the layer calls the
+convolution between `strip_relu` and `map_gate`.
 """
 
 from collections.abc import Sequence
