@@ -7,9 +7,7 @@ It returns the folder.
 from pathlib import Path
 
 import cv2
-import h5py
 import numpy as np
-from scipy.io import savemat
 
 from gazeops.train.data import portrait
 
@@ -49,6 +47,12 @@ def save_crops(root, names, face, eyes):
         names, [face, *(cv2.getRectSubPix(face, (60, 36), at) for at in eyes)], strict=True
     ):
         save(root / name.replace("\\", "/"), image)
+
+
+def savemat(path, variables):
+    import scipy.io  # here and not above, so that the other layouts work on a machine without it
+
+    scipy.io.savemat(path, variables)
 
 
 def vector(yaw, pitch):
@@ -197,6 +201,8 @@ def raw_mpii(root: Path, rows=4, gaze=None):
 
 
 def normalised_mpii(root: Path, rows=4, gaze=None):
+    import h5py
+
     root.mkdir(parents=True, exist_ok=True)
     for person in range(3):
         _, angles, faces, _ = map(np.array, zip(*samples(person, rows, gaze), strict=True))
