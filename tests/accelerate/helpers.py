@@ -54,7 +54,8 @@ def assert_same_step(found, expected, *args, **kwargs):
 
 
 def runs_our_ops(model, x, *args, **kwargs):
-    nodes, seen = [model(x.detach().requires_grad_(), *args, **kwargs).grad_fn], set()
+    out = model(x.detach().requires_grad_(), *args, **kwargs)
+    nodes, seen = [out.grad_fn], set()
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
             seen.add(node)

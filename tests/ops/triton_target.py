@@ -69,6 +69,8 @@ def interpreted(hopper=True):
         # The interpreter swaps the language's functions at every call, which is slow. Once will do.
         scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
         stack.callback(scope.restore)
+        # Triton 3.6 takes int() of a one-element array, which recent numpy refuses.
+        scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         builder = interpreter.interpreter_builder
         for patch in (
             mock.patch.object(interpreter, "_patch_lang", return_value=type(scope)()),

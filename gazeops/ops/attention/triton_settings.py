@@ -38,7 +38,7 @@ def _half(hopper: bool) -> tuple[Family, ...]:
         head = Settings(64, 64, 32, 64, query_tail=16, key_tail=16, stages=3)
         wide = Settings(64, 32, 64, 128, query_tail=16, sliced=True, warps=8, stages=3)
     else:
-        narrow = Settings(16, 64, 32, 64, query_tail=16)
+        narrow = Settings(16, 64, 32, 64, stages=3)
         head = Settings(64, 64, 16, 64, stages=3)
         wide = Settings(64, 32, 32, 64, sliced=True, stages=3)
     cap = 168 if hopper else None  # three programs to a multiprocessor
