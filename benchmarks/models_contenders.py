@@ -80,7 +80,7 @@ class Problem:
         training = self.job.task == "train"
         model.train(training)
         if tuned:
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            model.to(memory_format=torch.channels_last)
         else:
             for layer in model.modules():
                 if isinstance(layer, FaceInput | EyeInput):

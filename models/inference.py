@@ -35,7 +35,7 @@ class Inference:
     """
 
     def __init__(self, model: GazeModel, precision: Precision = "auto") -> None:
-        self.model = model.eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model = model.eval().to(memory_format=torch.channels_last)
         self.device = next(model.parameters()).device
         self.bfloat16 = uses_bfloat16(precision, self.device)
         self.replayed = Replayed(model)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-DEFAULTS: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
+DEFAULTS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
 
 
 class Adam:
@@ -15,7 +15,7 @@ class Adam:
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], weight_decay: float) -> None:
         self.parameters = parameters
-        self.settings = DEFAULTS | {"weight_decay": weight_decay}
+        self.settings: dict[str, Any] = DEFAULTS | {"weight_decay": weight_decay}
         self.state: dict[str, dict[str, Tensor]] = {}
 
     @torch.no_grad()

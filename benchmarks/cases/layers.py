@@ -19,7 +19,7 @@ def _norm_act(shape: Shape, device: torch.device, dtype: torch.dtype) -> Workloa
 
 def _convolution(shape: Shape, device: torch.device, dtype: torch.dtype) -> Workload:
     conv = nn.Conv2d(shape[1], shape[1], 3, padding=1, bias=False, device=device)
-    conv.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    conv.to(memory_format=torch.channels_last)
     mixed = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
     def ours(x: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ struct Bands {
     });
   }
 
-  // Sweeps with term(band, v, i) giving a pair, and returns each channel's sum of whole(band, channel, band's sums).
+  // Sweeps with term(band, v, i) giving a pair, and returns each channel's sum of whole(band, v, lane, sums).
   template <typename Term, typename Whole>
   std::vector<Sums> sum(const Term& term, const Whole& whole) const {
     const int64_t vectors = channels / kLanes;
@@ -77,7 +77,7 @@ struct Bands {
     for_each_task(vectors, count * kLanes * 8, 0, [&](int64_t v, float*) {
       for (int64_t band = 0; band < count; ++band) {
         const auto& [first, second] = partials[band * vectors + v];
-        for (int i = 0; i < kLanes; ++i) totals[v * kLanes + i].add(whole(band, v * kLanes + i, Sums{first[i], second[i]}));
+        for (int i = 0; i < kLanes; ++i) totals[v * kLanes + i].add(whole(band, v, i, Sums{first[i], second[i]}));
       }
     });
     return totals;
@@ -99,14 +99,23 @@ std::vector<float> inverse_stds(const Operands& o) {
 template <typename T>
 void measure(const Operands& o, const Bands& bands) {
   const T* x = static_cast<const T*>(o.x);
-  const int64_t band_size = bands.height * o.channels;  // each band's pivot is its first pixel
+  // A band's pivot is the mean of its first few pixels: the nearer the true mean, the less the squares lose.
+  const int64_t vectors = o.channels / kLanes;
+  std::vector<Vec> pivots(bands.count * vectors);
+  for_each_task(bands.count, 8 * o.channels, 0, [&](int64_t band, float*) {
+    const int64_t rows = std::min<int64_t>(bands.rows(band), 8);
+    const T* next = x + band * bands.height * o.channels;
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t v = 0; v < vectors; ++v, next += kLanes) pivots[band * vectors + v] += load(next) * (1.f / rows);
+    }
+  });
   const auto totals = bands.sum(
-      [=](int64_t band, int64_t v, int64_t i) {
-        const Vec d = stream(x + i) - load(x + band * band_size + v * kLanes);
+      [=, pivot = pivots.data()](int64_t band, int64_t v, int64_t i) {
+        const Vec d = stream(x + i) - pivot[band * vectors + v];
         return std::pair{d, d * d};
       },
-      [&](int64_t band, int64_t c, Sums s) {
-        return Sums::around(float(x[band * band_size + c]), bands.rows(band), s.first, s.second);
+      [&](int64_t band, int64_t v, int lane, Sums s) {
+        return Sums::around(pivots[band * vectors + v][lane], bands.rows(band), s.first, s.second);
       });
   for (int64_t c = 0; c < o.channels; ++c) norm::write_moments(o, c, totals[c]);
 }
@@ -151,7 +160,7 @@ struct Device {
           if (!o.live) store(x_grad + i, g * k[v][1]);
           return std::pair{g, g * (stream(x + i) - k[v][0])};
         },
-        [](int64_t, int64_t, Sums s) { return s; });
+        [](int64_t, int64_t, int, Sums s) { return s; });
     for (int64_t c = 0; c < o.channels; ++c) norm::write_gradients(o, c, totals[c], inverse[c]);
     if (!o.live) return;
 

@@ -146,3 +146,17 @@ def test_adam_equals_pytorchs():
         step.adam.step(step.parameters, 1e-3)
         optimiser.step()
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("name", ["spmcca", "cta"])
+def test_the_fused_model_traces_whole(name):
+    torch.compiler.reset()
+    found = []
+    for wrap in (
+        lambda model: model,
+        lambda model: torch.compile(model, backend="aot_eager", fullgraph=True),
+    ):
+        model = wide_model(name).to(memory_format=torch.channels_last)
+        model.loss(wrap(model)(*crops()), LABELS).backward()
+        found.append([*(parameter.grad for parameter in model.parameters()), *model.buffers()])
+    assert distance(*found) < 1e-5
