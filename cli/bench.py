@@ -44,7 +44,7 @@ def ops(
     plot = plot or (json and json.with_name(f"{json.stem}.png"))
     for path in filter(None, (json, plot)):
         path.parent.mkdir(parents=True, exist_ok=True)  # fail before the run, not after it
-    report = run_ops(choose_device(device), dtype and getattr(torch, dtype), only or (), quick)
+    report = run_ops(choose_device(device), getattr(torch, dtype) if dtype else None, only or (), quick)
     report.print()
     if plot:
         plot.write_bytes(report.plot())

@@ -43,8 +43,8 @@ def demo(
         Section("Speed", "\n".join([method, *speed.notes()]), Table(COLUMNS, speed.cells()), speed.plot()),
         Section(
             "Learning",
-            "A small SPMCCA-Net, trained from scratch on the fused kernels. The faces are generated, so the error "
-            f"says nothing about accuracy on photos.\n{headline(run.results)}",
+            "A small SPMCCA-Net, trained from scratch on the fused kernels. The faces are generated, "
+            f"so the error says nothing about accuracy on photos.\n{headline(run.results)}",
             image=learning_curves({"": run.history}),
         ),
         Section(

@@ -4,26 +4,29 @@ import importlib.metadata
 import platform
 import re
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-import gazeops
 from gazeops import extension
 from gazeops.accuracy import check_accuracy
 from gazeops.backend import current_backend, use_backend
 from gazeops.ops import criss_cross, strips
 from gazeops.ops.attention import ATTENTION, PACKED_ATTENTION
+from gazeops.ops.convolution import CONVOLUTION
+from gazeops.ops.norm import NORM_ACT
 from gazeops.ops.op import Op
+from gazeops.ops.spatial_attention import SPATIAL_ATTENTION
 
 
 class _Probe(NamedTuple):
-    function: Callable[..., Any]
     op: Op
     shapes: list[tuple[int, ...]]
     constants: tuple[Any, ...] = ()
+
+    def run(self, *inputs: torch.Tensor) -> Any:
+        return self.op(*inputs, *self.constants)
 
 
 class Finding(NamedTuple):
@@ -33,15 +36,18 @@ class Finding(NamedTuple):
     failure: str | None
 
 
-_MAP = (4, 16, 20, 24)
+_MAP = (4, 32, 20, 24)
 _PROBES = [
-    _Probe(gazeops.criss_cross_attention, criss_cross.CRISS_CROSS_ATTENTION, [_MAP] * 3, (1.0,)),
-    _Probe(gazeops.criss_cross_affinity, criss_cross.AFFINITY, [_MAP] * 2),
-    _Probe(gazeops.criss_cross_aggregate, criss_cross.AGGREGATE, [(4, 43, 20, 24), _MAP]),
-    _Probe(gazeops.strip_pool, strips.POOL, [_MAP]),
-    _Probe(gazeops.strip_gate, strips.STRIP_GATE, [_MAP, (4, 16, 20), (4, 16, 24)]),
-    _Probe(gazeops.attention, ATTENTION, [(32, 8, 50, 32)] * 3, (1.0,)),
-    _Probe(gazeops.packed_attention, PACKED_ATTENTION, [(32, 50, 3, 8, 32)], (1.0,)),
+    _Probe(criss_cross.CRISS_CROSS_ATTENTION, [_MAP] * 3, (1.0,)),
+    _Probe(criss_cross.AFFINITY, [_MAP] * 2),
+    _Probe(criss_cross.AGGREGATE, [(4, 43, 20, 24), _MAP]),
+    _Probe(strips.POOL, [_MAP], (True,)),
+    _Probe(strips.STRIP_GATE, [_MAP, (4, 32, 20), (4, 32, 24)], (False, 0.0, None, None, None)),
+    _Probe(ATTENTION, [(32, 8, 50, 32)] * 3, (0.2,)),
+    _Probe(PACKED_ATTENTION, [(32, 50, 3, 8, 32)], (0.2,)),
+    _Probe(SPATIAL_ATTENTION, [_MAP, (1, 2, 7, 7), (1,)]),
+    _Probe(NORM_ACT, [_MAP, _MAP, (32,), (32,)], (None, None, 1e-5, True)),
+    _Probe(CONVOLUTION, [(2, 64, 9, 9), (64, 64, 1, 1)], (None, 1, 0)),
 ]
 
 
@@ -71,7 +77,7 @@ def installation() -> dict[str, str]:
     cuda, triton = extension.gpu_problem("cuda"), extension.gpu_problem("triton")
     facts = versions() | {
         "folder": str(Path(__file__).parent),
-        "built with": f"C++ compiler {extension.build.compiler}, headers of torch {extension.build.torch_headers}",
+        "built with": f"compiler {extension.build.compiler}, headers of torch {extension.build.torch_headers}",
         "backend": current_backend(),
         "CPU": hardware(torch.device("cpu")),
         "CUDA kernels": "ready" if cuda is None else cuda if torch.cuda.is_available() else built + cuda,
@@ -84,21 +90,22 @@ def installation() -> dict[str, str]:
 
 def _examine(probe: _Probe, device: str) -> Finding:
     generator = torch.Generator().manual_seed(0)
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    dtype = torch.bfloat16 if (device, probe.op.toolkit) == ("cuda", "triton") else torch.float32
     inputs = [torch.randn(shape, generator=generator).to(device, dtype) for shape in probe.shapes]
+    inputs = [x.contiguous(memory_format=torch.channels_last) if x.shape == _MAP else x for x in inputs]
     kernel = {"cuda": "CUDA kernel", "triton": "Triton kernel"}[probe.op.toolkit]
     path = kernel if device == "cuda" else f"C++ kernel ({extension.instruction_set})"
     try:
         with warnings.catch_warnings(action="ignore"):  # the finding says it all
             if reason := probe.op.why_reference(*inputs, *probe.constants):
                 path = f"plain PyTorch: {reason}"
-            check_accuracy(probe.function, use_backend("reference")(probe.function), inputs)
+            check_accuracy(probe.run, use_backend("reference")(probe.run), inputs)
     except Exception as error:
-        return Finding(probe.function.__name__, device, path, str(error))
-    return Finding(probe.function.__name__, device, path, None)
+        return Finding(probe.op.name, device, path, str(error))
+    return Finding(probe.op.name, device, path, None)
 
 
 def examine_ops() -> list[Finding]:
-    """Run each public op on each kind of device here, forward and backward, against float64."""
+    """Run each op on each kind of device here, forward and backward, against float64."""
     devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
     return [_examine(probe, device) for device in devices for probe in _PROBES]

@@ -2,4 +2,4 @@
 
 
 class InputError(ValueError):
-    """A file, flag or setting is wrong. The message names the cause; the command prints it without a traceback."""
+    """A file, flag or setting is wrong. The command prints the message without a traceback."""

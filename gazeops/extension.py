@@ -20,8 +20,8 @@ def library_path(name: str) -> Path:
 
 if importlib.util.find_spec("gazeops._C") is None:
     raise ImportError(
-        f"{_FOLDER} holds gazeops' source but not its compiled kernels. If gazeops is installed, this checkout "
-        "hides it: start Python in another folder. To work in the checkout, run `pip install -e .`"
+        f"{_FOLDER} holds gazeops' source but not its compiled kernels. If gazeops is installed, this "
+        "checkout hides it: start Python in another folder. To work in the checkout, run `pip install -e .`"
     )
 
 build = importlib.import_module("gazeops._C")
@@ -39,7 +39,7 @@ def _cuda_problem() -> str | None:
         torch.ops.load_library(library_path("cuda"))
     except OSError as error:
         return f"the CUDA kernels do not load: {error.__cause__ or error}"
-    probe = ctypes.CDLL(library_path("cuda")).gazeops_cuda_problem
+    probe = ctypes.CDLL(str(library_path("cuda"))).gazeops_cuda_problem
     probe.restype = ctypes.c_char_p
     problem = probe()
     return problem and f"the CUDA kernels do not run on this GPU and driver: {problem.decode()}"

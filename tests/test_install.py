@@ -24,7 +24,9 @@ assert not {"triton", "cv2", "timm"} & set(sys.modules)
 assert gazeops.__file__.startswith(sys.prefix), gazeops.__file__
 from gazeops import diagnostics
 for finding in diagnostics.examine_ops():
-    assert finding.failure is None and "kernel" in finding.path.partition(":")[0], finding
+    assert finding.failure is None, finding
+    if finding.device == "cpu" and finding.op != "convolution":  # that one needs AVX2
+        assert finding.path.startswith("C++ kernel"), finding
 """
 
 

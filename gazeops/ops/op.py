@@ -162,7 +162,7 @@ def _reference_gradients(op: Op, needs: Sequence[bool], grads: Gradients, inputs
     inputs = [x.view_as(x) if need else x for x, need in zip(inputs, needs, strict=True)]
     wanted = [x for x, need in zip(inputs, needs, strict=True) if need]
     outputs = _as_tuple(op.differentiable_reference(*inputs))
-    found = iter(torch.autograd.grad(outputs, wanted, grads, create_graph=True, allow_unused=True))  # type: ignore[arg-type]
+    found = iter(torch.autograd.grad(outputs, wanted, grads, create_graph=True, allow_unused=True))
     return [next(found) if need else None for need in needs]
 
 

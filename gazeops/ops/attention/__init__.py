@@ -167,10 +167,10 @@ def _scale_for(x: Tensor, scale: float | None) -> float:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
-    """`scaled_dot_product_attention` on [B, heads, N, D], without mask or dropout. `scale` defaults to D^-½."""
+    """`scaled_dot_product_attention` on [B, heads, N, D], without mask or dropout."""
     return ATTENTION(*autocast(q, k, v), _scale_for(q, scale))
 
 
 def packed_attention(qkv: Tensor, scale: float | None = None) -> Tensor:
-    """Self-attention on a fused projection: [B, N, 3, heads, D] -> [B, N, heads, D], with one packed gradient."""
+    """Self-attention on a fused projection: [B, N, 3, heads, D] -> [B, N, heads, D]."""
     return PACKED_ATTENTION(*autocast(qkv), _scale_for(qkv, scale))

@@ -26,7 +26,7 @@ def _offsets(column: Tensor) -> Tensor:
 
 
 def join_slots(row: Tensor, column: Tensor) -> Tensor:
-    """[B, H, W, W] and [B, H, W, H] -> [B, H+W-1, H, W], leaving out each column's entry for its own pixel."""
+    """[B, H, W, W] and [B, H, W, H] -> [B, H+W-1, H, W], leaving out the column's entry for the centre."""
     column = torch.where(_offsets(column)[..., :-1] < 0, column[..., :-1], column[..., 1:])
     return torch.cat([row, column], 3).permute(0, 3, 1, 2)
 
