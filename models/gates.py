@@ -8,6 +8,7 @@ from gazeops.nn.plain import is_plain_conv
 from gazeops.ops.spatial_attention import spatial_attention
 from gazeops.ops.strips import gate_by_strips
 from gazeops.ops.strips.pool import POOL
+from gazeops.ops.strips.shapes import is_channels_last
 
 
 class ChannelAttention(nn.Module):
@@ -25,7 +26,7 @@ class ChannelAttention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # Only eager PyTorch's backward wastes passes, and only on a large map do they outweigh more Python.
         eager_training = x.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling()
-        if not (eager_training and x.numel() >= 2**21 and POOL.takes(x)):
+        if not (eager_training and x.numel() >= 2**21 and is_channels_last(x) and POOL.takes(x)):
             return x * self.factors(pixel_mean(x))[..., None, None]
 
         # It is a product gate whose rows are all alike, and whose columns are 1.

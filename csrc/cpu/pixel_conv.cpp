@@ -82,7 +82,7 @@ void backward(Tensor sums, Tensor pooled, Tensor weight, Tensor gate, int64_t ch
     std::fill_n(dlogit, c.padded, 0.f);
     Vec total = {};
     c.for_each_window([&](int64_t i, int64_t corner, int64_t n) {
-      const Vec s = load(gates + i, n), value = load(dot + i, n) * (s - s * s);
+      const Vec s = load(gates + i, n), value = load(dot + i, n) * (s * (1.f - s));
       store(dlogit + corner + c.centre(), value, n);
       total += value;
     });

@@ -156,7 +156,7 @@ void backward(Tensor grad, Tensor rows, Tensor cols, Tensor weight, Optional x, 
           std::fill_n(tile_bias, channels, 0.f);
           g.for_each_vector(t, [=, times_x = bool(x)](int64_t i, int64_t, int64_t, int64_t c) {
             const Vec gate = times_x ? sigmoid(load(kept[i] + c)) : load(kept[i] + c);
-            const Vec value = load(incoming[i] + c) * (gate - gate * gate) * (times_x ? load(factor[i] + c) : splat(1));
+            const Vec value = load(incoming[i] + c) * (gate * (1.f - gate)) * (times_x ? load(factor[i] + c) : splat(1));
             store(dz[i] + c, value);
             store(tile_bias + c, load(tile_bias + c) + value);
           });

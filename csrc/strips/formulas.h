@@ -44,7 +44,7 @@ struct MapGate : Reads<2, false> {
 struct MapGateGradient : Reads<3, false> {
   GAZEOPS_FORMULA V at(const V* m, V, V, float) {
     const V gate = Device::sigmoid(m[2]);
-    return m[0] * m[1] * (gate - gate * gate);
+    return m[0] * m[1] * (gate * (1.f - gate));
   }
 };
 
@@ -63,7 +63,7 @@ struct Pool : Reads<1, false> {
 struct SumGateGradient : Reads<2, true, true> {
   GAZEOPS_FORMULA Terms<V> at(const V* m, V row, V col) {
     const V gate = Device::sigmoid_of_sum(row, col);
-    const V term = m[0] * m[1] * (gate - gate * gate);
+    const V term = m[0] * m[1] * (gate * (1.f - gate));
     return {term, term};
   }
 };

@@ -46,6 +46,7 @@ def _can_fuse_branches(x: Tensor, block: Any) -> bool:
         and _is_ordinary(bn1)
         and _is_ordinary(bn2)
         and (bn1.training, bn1.eps) == (bn2.training, bn2.eps)
+        and x.shape[1] == block.conv1.in_channels  # or the convolution says what is wrong
         and x.shape[0] * x.shape[2] > 1
         and x.shape[0] * x.shape[3] > 1
     )

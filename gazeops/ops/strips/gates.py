@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gazeops.ops import kernels
@@ -14,6 +15,7 @@ from gazeops.ops.strips.shapes import (
     check_strips_of,
     empty_crossing,
     empty_strips,
+    is_channels_last,
     plain_is_faster,
 )
 from gazeops.ops.tensors import check_matches, empty_map, format_of
@@ -29,7 +31,10 @@ class _StripGate(Op):
     def check(self, x: Tensor, rows: Tensor, cols: Tensor, *_: Any) -> None:
         check_strips_of(x, rows, cols)
 
-    def slower(self, x: Tensor, *_: Any) -> str | None:
+    def slower(self, x: Tensor, *rest: Any) -> str | None:
+        alone = rest[4] is None and x.is_cpu and x.dtype == torch.float32
+        if alone and not is_channels_last(x) and x.shape[2] * x.shape[3] < 100:
+            return "with no pooling to fuse, so small a plane does not repay the kernel's set-up for it"
         return plain_is_faster(x)
 
     def reference(self, *inputs: Any) -> Tensor:

@@ -17,7 +17,7 @@ def plain_is_faster(x: Tensor) -> str | None:
     channels_last, (_, channels, height, width) = is_channels_last(x), x.shape
     if x.numel() < (2**15 if channels_last else 2**17):
         return "the call is so small that Python's cost decides"
-    if height == 1 or width == 1 or (channels < 4 if channels_last else width < 4):
+    if height == 1 or width == 1 or (channels < 4 if channels_last else width < 4 or height * width < 32):
         return "the map is too thin to fill the kernel's vectors"
     return None
 
