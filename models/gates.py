@@ -6,9 +6,6 @@ from torch import Tensor, nn
 from gazeops.models.layers import channel_mean, pixel_mean
 from gazeops.nn.plain import is_plain_conv
 from gazeops.ops.spatial_attention import spatial_attention
-from gazeops.ops.strips import gate_by_strips
-from gazeops.ops.strips.pool import POOL
-from gazeops.ops.strips.shapes import is_channels_last
 
 
 class ChannelAttention(nn.Module):
@@ -20,20 +17,8 @@ class ChannelAttention(nn.Module):
         self.fc1 = nn.Linear(channels, hidden)
         self.fc2 = nn.Linear(hidden, channels)
 
-    def factors(self, means: Tensor) -> Tensor:
-        return self.fc2(self.fc1(means).relu()).sigmoid()
-
     def forward(self, x: Tensor) -> Tensor:
-        # Only eager PyTorch's backward wastes passes, and only on a large map do they outweigh more Python.
-        eager_training = x.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling()
-        if not (eager_training and x.numel() >= 2**21 and is_channels_last(x) and POOL.takes(x)):
-            return x * self.factors(pixel_mean(x))[..., None, None]
-
-        # It is a product gate whose rows are all alike, and whose columns are 1.
-        def strips(rows: Tensor, cols: Tensor) -> tuple[Tensor, Tensor]:
-            return self.factors(rows.mean(2))[..., None].expand_as(rows), torch.ones_like(cols)
-
-        return gate_by_strips(x, strips, product=True)
+        return x * self.fc2(self.fc1(pixel_mean(x)).relu()).sigmoid()[..., None, None]
 
 
 class SpatialAttention(nn.Module):

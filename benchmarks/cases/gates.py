@@ -1,43 +1,23 @@
-"""CTA-Net's channel and spatial attention, on the maps of its eye and face branches."""
-
-import functools
-from collections.abc import Callable
+"""CTA-Net's spatial attention, on the maps of its eye branch before and after their projection."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gazeops.benchmarks.cases import Case, Shape, Workload
-from gazeops.models.gates import ChannelAttention, SpatialAttention
-from gazeops.models.layers import channel_mean, pixel_mean
+from gazeops.models.gates import SpatialAttention
+from gazeops.models.layers import channel_mean
 
 SHAPES: list[Shape] = [(256, 512, 28, 28), (128, 384, 28, 28)]
 
 
-def _channel(layer: ChannelAttention, x: Tensor) -> Tensor:
-    return x * layer.factors(pixel_mean(x))[..., None, None]
-
-
-def _spatial(layer: SpatialAttention, x: Tensor) -> Tensor:
-    return x * layer.conv(torch.cat([channel_mean(x), x.amax(1, keepdim=True)], 1)).sigmoid()
-
-
-def _workload(layer: nn.Module, plain: Callable[..., Tensor], x: Tensor) -> Workload:
-    peer = functools.partial(plain, layer.to(x))
-    return Workload([x], layer, {"plain": peer}, 0, 7 * x.numel(), list(layer.parameters()))
-
-
-def _channel_attention(shape: Shape, device: torch.device, dtype: torch.dtype) -> Workload:
-    return _workload(ChannelAttention(shape[1]), _channel, torch.randn(shape, device=device, dtype=dtype))
-
-
 def _spatial_attention(shape: Shape, device: torch.device, dtype: torch.dtype) -> Workload:
-    return _workload(SpatialAttention(), _spatial, torch.randn(shape, device=device, dtype=dtype))
+    x = torch.randn(shape, device=device, dtype=dtype)
+    layer = SpatialAttention().to(x)
+
+    def plain(x: Tensor) -> Tensor:
+        return x * layer.conv(torch.cat([channel_mean(x), x.amax(1, keepdim=True)], 1)).sigmoid()
+
+    return Workload([x], layer, {"plain": plain}, 0, 8 * x.numel(), list(layer.parameters()))
 
 
-CASES = [
-    Case(name, "B, C, H, W", SHAPES, build, cpu_target=1.5, gpu_target=1.5, cpu_divisor=16)
-    for name, build in {
-        "channel_attention": _channel_attention,
-        "spatial_attention": _spatial_attention,
-    }.items()
-]
+CASES = [Case("spatial_attention", "B, C, H, W", SHAPES, _spatial_attention, 1.5, 1.5, cpu_divisor=16)]

@@ -1,19 +1,15 @@
-"""CTA-Net's attention layers give the same on the kernels as in plain PyTorch."""
+"""CTA-Net's spatial attention gives the same on the kernels as in plain PyTorch."""
 
-import pytest
 import torch
 
 import gazeops
-from gazeops.models.gates import ChannelAttention, SpatialAttention
+from gazeops.models.gates import SpatialAttention
 
 
-@pytest.mark.parametrize(
-    "make", [lambda: ChannelAttention(128), SpatialAttention], ids=["channel", "spatial"]
-)
-def test_kernels_equal_the_reference(make):
+def test_kernels_equal_the_reference():
     torch.manual_seed(0)
-    layer = make()
-    x = torch.randn(2, 128, 96, 88).to(memory_format=torch.channels_last).requires_grad_()
+    layer = SpatialAttention()
+    x = torch.randn(2, 24, 9, 11).to(memory_format=torch.channels_last).requires_grad_()
     grad, found = torch.randn_like(x), {}
     for backend in ("native", "reference"):
         with gazeops.use_backend(backend):
