@@ -77,7 +77,7 @@ def installation() -> dict[str, str]:
     cuda, triton = extension.gpu_problem("cuda"), extension.gpu_problem("triton")
     facts = versions() | {
         "folder": str(Path(__file__).parent),
-        "built with": f"compiler {extension.build.compiler}, headers of torch {extension.build.torch_headers}",
+        "built with": f"compiler {extension.build.compiler}, torch {extension.build.torch_headers}",
         "backend": current_backend(),
         "CPU": hardware(torch.device("cpu")),
         "CUDA kernels": "ready" if cuda is None else cuda if torch.cuda.is_available() else built + cuda,
