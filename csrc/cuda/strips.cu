@@ -176,8 +176,9 @@ struct Partial {
   }
 };
 
+// Left to choose the number of resident blocks itself, ptxas spills to gain one.
 template <typename Formula, typename T, bool ChannelsLast, bool Wide>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 3)
     reduce_tiles(const Operands o, const Tiling t, const Partial row_parts, const Partial col_parts) {
   if (warp_index() >= t.tiles) return;
   const Walker<T, ChannelsLast, Wide> w(o, t);
