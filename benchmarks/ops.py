@@ -64,7 +64,7 @@ class Field:
 
     def add_compiled_peers(self, only_fastest: bool = False) -> None:
         peers = [c for c in self.contenders if c.name in self.workload.peers]
-        for peer in [fastest(peers)] if only_fastest else peers:
+        for peer in [fastest(peers)] if only_fastest and peers else peers:
             self._enter(peer.compiled())
 
     def _enter(self, contender: Contender) -> None:

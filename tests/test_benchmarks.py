@@ -21,6 +21,8 @@ CPU = torch.device("cpu")
 def test_every_eager_peer_runs_and_agrees(case):
     shape = (2, *(min(n, 16) for n in case.shapes[0][1:]))
     field = Field(case.build(shape, CPU, torch.float32))
+    if not field.workload.peers:
+        field.add_compiled_peers(only_fastest=True)  # as --quick does; there is nothing to compile
     assert not field.unavailable
     assert len({contender.name for contender in field.contenders}) > 1
 
