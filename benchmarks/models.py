@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from gazeops.benchmarks.machine import Machine
 from gazeops.benchmarks.memory import peak_bytes
 from gazeops.benchmarks.models_contenders import (
     COMPILED,
@@ -73,7 +72,7 @@ class Row:
     entries: dict[str, Entry]
     over_published: float
     over_best: float  # against the faster of the tuned peers that ran
-    floor_ms: float  # the plain layers' products at the machine's best rate
+    flops: int  # of the plain layers' convolutions and matrix products
     breakdown_ms: dict[str, dict[str, float]]
     unavailable: dict[str, str]
 
@@ -175,7 +174,7 @@ class _Measurement:
         return contender
 
 
-def run_job(problem: Problem, machine: Machine, quick: bool = False) -> Row:
+def run_job(problem: Problem, quick: bool = False) -> Row:
     """`quick` leaves out the compiled peer, which takes minutes to compile."""
     torch.compiler.reset()
     job, measurement = problem.job, _Measurement(problem)
@@ -191,7 +190,7 @@ def run_job(problem: Problem, machine: Machine, quick: bool = False) -> Row:
         measurement.entries,
         ms[PUBLISHED] / ms[OURS],
         best / ms[OURS],
-        machine.floor_ms(measurement.flops, 0),
+        measurement.flops,
         measurement.breakdowns,
         measurement.unavailable,
     )

@@ -40,7 +40,7 @@ class ModelsReport:
             name, entries = row.job.name, row.entries
             timings = (entries[n].time if n in entries else None for n in NAMES)
             cells = (f"{t.median_ms:.1f} ±{t.spread_ms / 2:.1f}" if t else "-" for t in timings)
-            times.add_row(name, *cells, f"{row.floor_ms:.1f}")
+            times.add_row(name, *cells, f"{self.machine.floor_ms(row.flops, 0):.1f}")
             in_float32 = entries[PUBLISHED].time.median_ms / entries[OURS_FLOAT32].time.median_ms
             ratios.add_row(
                 name, *(f"{ratio:.2f}×" for ratio in (row.over_published, in_float32, row.over_best))
@@ -94,10 +94,10 @@ def run_models(device: torch.device, words: Sequence[str] = (), quick: bool = Fa
     jobs = find_jobs(device, words, quick)
     keep_freed_memory()  # as `gazeops train` does; here it serves the peers too
     dtype = torch.bfloat16 if uses_bfloat16("auto", device) else torch.float32
-    machine = measure_machine(device, dtype)
     title = "Checking and timing" if quick else "Compiling the peer (minutes a job), checking and timing"
     progress = track(jobs, title, console=Console(stderr=True), auto_refresh=False)
-    rows = [run_job(Problem(job, device), machine, quick) for job in progress]
+    rows = [run_job(Problem(job, device), quick) for job in progress]
+    machine = measure_machine(device, dtype)  # last: in a fresh process, threads may share a core for a while
     if device.type == "cuda":
         torch.compiler.reset()
         torch.cuda.empty_cache()  # for the training command, which is another process

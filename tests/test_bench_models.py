@@ -55,7 +55,7 @@ def test_a_peer_that_cannot_compile_is_named(monkeypatch):
         raise RuntimeError("no compiler")
 
     monkeypatch.setattr(torch, "compile", refuse)
-    row = models.run_job(Problem(Job("spmcca", "infer", 32, 2), CPU, **SMALL), MACHINE)
+    row = models.run_job(Problem(Job("spmcca", "infer", 32, 2), CPU, **SMALL))
     assert row.unavailable == {COMPILED: "no compiler"}
 
 
@@ -65,7 +65,7 @@ def test_another_result_is_not_timed(monkeypatch):
         MCCA, "forward", lambda self, x: forward(self, x) * (1 if x.is_contiguous() else torch.nan)
     )
     with pytest.raises(AssertionError, match="another result"):
-        models.run_job(Problem(Job("spmcca", "infer", 32, 2), CPU, **SMALL), MACHINE, quick=True)
+        models.run_job(Problem(Job("spmcca", "infer", 32, 2), CPU, **SMALL), quick=True)
 
 
 def test_an_unknown_job_lists_the_known_ones():
