@@ -92,7 +92,7 @@ def _memory(row: Row, name: str) -> str:
 def run_models(device: torch.device, words: Sequence[str] = (), quick: bool = False) -> ModelsReport:
     """Benchmark the jobs with these words in their names, or all."""
     jobs = find_jobs(device, words, quick)
-    keep_freed_memory()  # as `gazeops train` does; here it serves the peers too
+    keep_freed_memory()  # for the peers too
     dtype = torch.bfloat16 if uses_bfloat16("auto", device) else torch.float32
     title = "Checking and timing" if quick else "Compiling the peer (minutes a job), checking and timing"
     progress = track(jobs, title, console=Console(stderr=True), auto_refresh=False)
