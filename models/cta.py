@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from gazeops.models.base import GazeModel, GazeOutput, Head
 from gazeops.models.fusion import AGGREGATIONS, EYE_FUSIONS, split_batch
-from gazeops.models.layers import convolve, norm_act, pixel_mean
+from gazeops.models.layers import convolve, pixel_mean
 from gazeops.models.losses import supervised_l1
 from gazeops.models.options import CTAOptions
 from gazeops.models.preprocess import EyeInput, FaceInput
@@ -20,11 +20,14 @@ class Upsampling(nn.ModuleList):
     """Bilinear resizing, then its two layers, a convolution and a norm, and a ReLU."""
 
     def __init__(self, channels: int) -> None:
-        super().__init__([nn.Conv2d(channels, channels, 3, padding=1, bias=False), nn.BatchNorm2d(channels)])
+        # BatchNorm this close to the heads would take a small batch's mean gaze out of each prediction.
+        super().__init__([nn.Conv2d(channels, channels, 3, padding=1, bias=False), nn.GroupNorm(1, channels)])
 
     def forward(self, x: Tensor, size: int) -> Tensor:
         conv, norm = self
-        return norm_act(norm, conv_of_resized(conv, x, size))
+        x = conv_of_resized(conv, x, size)
+        # On a GPU, GroupNorm gives float32 under autocast, and NCHW.
+        return norm(x).to(x.dtype).contiguous(memory_format=torch.channels_last).relu()
 
 
 class CTANet(GazeModel):

@@ -16,7 +16,7 @@ from tests.models.small import crops, small_model
 FIXTURES = Path(__file__).parent / "fixtures"
 VERSION_1_ANGLES = {
     "spmcca": [[-0.006964, 0.004012], [-0.01716, -0.007471]],
-    "cta": [[0.080105, -0.223356], [0.192594, -0.053712]],
+    "cta": [[0.108377, -0.033392], [0.108799, -0.038972]],
 }
 
 
