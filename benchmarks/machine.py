@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from gazeops import diagnostics
 from gazeops.benchmarks.timer import Call, time_in_turns
 from gazeops.errors import InputError
+from gazeops.ops.convolution import CONVOLUTION, kernel_inputs
 
 
 @dataclass
@@ -35,17 +36,20 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def measure_machine(device: torch.device, dtype: torch.dtype) -> Machine:
+    """Call it after the benchmarks: in a fresh process, threads may share a core for some seconds."""
     n, megabytes = (8192, 1024) if device.type == "cuda" else (1024, 128)
     source = torch.ones(megabytes << 18, device=device)
     target = torch.empty_like(source)
     matrix = torch.randn(n, n, device=device, dtype=dtype)
     image = matrix.view(1, 32, n // 32, n).permute(0, 3, 1, 2)
-    # The same product twice: on some CPUs the convolution library gets much nearer the peak than BLAS does.
+    # The same product three ways: on some CPUs, BLAS is far from the peak.
     calls: dict[str, Call] = {
         "copy": lambda: target.copy_(source),
         "product": lambda: matrix @ matrix,
         "convolution": lambda: F.conv2d(image, matrix[..., None, None]),
     }
+    if ours := kernel_inputs(image, matrix[..., None, None].float(), None, 1, 0):
+        calls["ours"] = lambda: CONVOLUTION(*ours)
     # The best of several tries: a rate that is too low would raise the floors, and flatter every kernel.
     for call in calls.values():
         call()
@@ -55,7 +59,7 @@ def measure_machine(device: torch.device, dtype: torch.dtype) -> Machine:
         diagnostics.hardware(device),
         diagnostics.versions(),
         2 * source.nbytes / ms["copy"] / 1e6,
-        2 * n**3 / min(ms["product"], ms["convolution"]) / 1e6,
+        2 * n**3 / min(time for name, time in ms.items() if name != "copy") / 1e6,
     )
 
 

@@ -97,7 +97,7 @@ def run_models(device: torch.device, words: Sequence[str] = (), quick: bool = Fa
     title = "Checking and timing" if quick else "Compiling the peer (minutes a job), checking and timing"
     progress = track(jobs, title, console=Console(stderr=True), auto_refresh=False)
     rows = [run_job(Problem(job, device), quick) for job in progress]
-    machine = measure_machine(device, dtype)  # last: in a fresh process, threads may share a core for a while
+    machine = measure_machine(device, dtype)
     if device.type == "cuda":
         torch.compiler.reset()
         torch.cuda.empty_cache()  # for the training command, which is another process

@@ -35,11 +35,19 @@ class Row:
     ours: Entry  # in its faster format
     peer: Entry  # the fastest of all
     speedup: float
-    floor_ms: float
     target: float
-    met: bool  # within the larger of the peer's time over `target` and 1.25 floors
+    flops: float
+    moved_bytes: float
     entries: list[Entry]
     unavailable: dict[str, str]  # peers that cannot run this shape here, with the reason
+
+    def floor_ms(self, machine: Machine) -> float:
+        return machine.floor_ms(self.flops, self.moved_bytes)
+
+    def verdict(self, machine: Machine) -> str:
+        if self.speedup >= self.target:
+            return "met"
+        return "at the floor" if self.ours.step.median_ms <= 1.25 * self.floor_ms(machine) else "missed"
 
 
 def _check(contender: Contender, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
@@ -108,14 +116,7 @@ def _entries(working: list[Contender], device: torch.device, rounds: int) -> lis
     ]
 
 
-def run_case(
-    case: Case,
-    shape: Shape,
-    device: torch.device,
-    dtype: torch.dtype,
-    machine: Machine,
-    quick: bool = False,
-) -> Row:
+def run_case(case: Case, shape: Shape, device: torch.device, dtype: torch.dtype, quick: bool) -> Row:
     """`quick` takes fewer rounds, and compiles only the peer that is fastest when eager."""
     torch.manual_seed(0)
     torch.compiler.reset()
@@ -127,10 +128,16 @@ def run_case(
     )
     ours = next(entry for entry in entries if entry.name == OURS)
     peer = next(entry for entry in entries if entry.name != OURS)
-    floor = machine.floor_ms(workload.flops, workload.elements * dtype.itemsize)
-    target = case.cpu_target if device.type == "cpu" else case.gpu_target
-    ms, peer_ms = ours.step.median_ms, peer.step.median_ms
-    met = ms <= max(peer_ms / target, 1.25 * floor)
     return Row(
-        case.name, case.axes, shape, ours, peer, peer_ms / ms, floor, target, met, entries, field.unavailable
+        case.name,
+        case.axes,
+        shape,
+        ours,
+        peer,
+        speedup=peer.step.median_ms / ours.step.median_ms,
+        target=case.cpu_target if device.type == "cpu" else case.gpu_target,
+        flops=workload.flops,
+        moved_bytes=workload.elements * dtype.itemsize,
+        entries=entries,
+        unavailable=field.unavailable,
     )

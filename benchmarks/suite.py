@@ -47,8 +47,8 @@ class OpsReport:
                 row.peer.name,
                 f"{row.peer.step.median_ms:.3g} ±{row.peer.step.spread_ms / 2:.1g}",
                 f"{row.speedup:.2f}×",
-                f"{row.target:g}× {'met' if row.met else 'missed'}",
-                f"{row.floor_ms:.3g}",
+                f"{row.target:g}× {row.verdict(self.machine)}",
+                f"{row.floor_ms(self.machine):.3g}",
                 f"{row.ours.peak_mb:.0f} / {row.peer.peak_mb:.0f}",
             ]
             for row in self.rows
@@ -83,9 +83,8 @@ def run_ops(
     """Benchmark the named cases, or all. `quick` takes one shape of each."""
     dtype = dtype or default_dtype(device)
     jobs = [(case, shape) for case in find_cases(names) for shape in case.shapes_for(device, quick)]
-    machine = measure_machine(device, dtype)
     progress = track(
         jobs, "Compiling the peers, checking and timing", console=Console(stderr=True), auto_refresh=False
     )
-    rows = [run_case(case, shape, device, dtype, machine, quick) for case, shape in progress]
-    return OpsReport(machine, str(dtype).removeprefix("torch."), rows)
+    rows = [run_case(case, shape, device, dtype, quick) for case, shape in progress]
+    return OpsReport(measure_machine(device, dtype), str(dtype).removeprefix("torch."), rows)
