@@ -23,7 +23,7 @@ COMMON_FLAGS = ["-std=c++20", "-O3", "-DNDEBUG", "-DTORCH_TARGET_VERSION=0x020a0
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden"]
 # One library per instruction set, so that the linker can never hand AVX-512 code to an older CPU.
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
-if platform.machine() == "x86_64":
+if platform.machine() == "x86_64" and os.environ.get("GAZEOPS_AVX") != "0":
     AVX2 = ["-mavx2", "-mfma", "-mf16c"]
     INSTRUCTION_SETS |= {
         "avx2": AVX2,

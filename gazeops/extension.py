@@ -26,9 +26,8 @@ if importlib.util.find_spec("gazeops._C") is None:
 
 build = importlib.import_module("gazeops._C")
 # torch's own choice, so ATEN_CPU_CAPABILITY steers both.
-instruction_set = {"AVX512": "avx512", "AVX2": "avx2"}.get(
-    torch.backends.cpu.get_cpu_capability(), "baseline"
-)
+_capability = torch.backends.cpu.get_cpu_capability().lower()
+instruction_set = _capability if library_path(_capability).exists() else "baseline"
 torch.ops.load_library(library_path(instruction_set))
 
 

@@ -16,7 +16,8 @@ pytestmark = [pytest.mark.install, pytest.mark.xdist_group("install")]
 ROOT = Path(__file__).parents[1]
 # The build reads torch's headers and never imports it, so its environment can do without torch's gigabytes.
 LEAN = {"PIP_NO_DEPS": "1", "PIP_COMPILE": "false"}
-NO_NVCC = LEAN | {"GAZEOPS_CUDA": "0", "CXXFLAGS": "-O0"}  # and quick: these builds are not timed
+FULL = LEAN | {"GAZEOPS_CUDA": "1"}
+SMALLEST = LEAN | {"GAZEOPS_CUDA": "0", "GAZEOPS_AVX": "0", "CXXFLAGS": "-O0"}
 
 USE_THE_KERNELS = """
 import sys, torch, gazeops
@@ -83,7 +84,7 @@ def wheel(checkout, tmp_path_factory):
     """Built by pip from the sdist, with the CUDA kernels if there is an nvcc."""
     folder = tmp_path_factory.mktemp("dist")
     run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", folder, cwd=checkout)
-    run(sys.executable, "-m", "pip", "wheel", *folder.glob("*.tar.gz"), cwd=folder, env=LEAN)
+    run(sys.executable, "-m", "pip", "wheel", *folder.glob("*.tar.gz"), cwd=folder, env=FULL)
     return next(folder.glob("gazeops-*-abi3-*.whl"))
 
 
@@ -126,7 +127,7 @@ def test_a_checkout_that_hides_the_installed_package_says_so(installed, checkout
 @pytest.mark.parametrize("source", ["{}", "git+file://{}"], ids=["folder", "git"])
 def test_install_without_nvcc(source, checkout, tmp_path):
     environment = Environment(tmp_path)
-    environment.install_gazeops(source.format(checkout), NO_NVCC)
+    environment.install_gazeops(source.format(checkout), SMALLEST)
     environment.run("-c", USE_THE_KERNELS, env={"CUDA_VISIBLE_DEVICES": ""})
     assert "nvcc" in run(tmp_path / "bin/gazeops", "doctor", cwd=tmp_path).stdout
 
