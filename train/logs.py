@@ -1,5 +1,6 @@
 """A run's history as JSON lines and for TensorBoard, rewritten whole so that resuming repeats no epoch."""
 
+import importlib.util
 import json
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ from gazeops.train import folder
 
 def write_logs(out: Path, history: list[dict[str, Any]]) -> None:
     write_atomically(out / folder.METRICS, "".join(json.dumps(record) + "\n" for record in history).encode())
-    _write_events(out / folder.TENSORBOARD, history)
+    if importlib.util.find_spec("tensorboard"):  # an offline machine may lack it, and the JSON holds the same
+        _write_events(out / folder.TENSORBOARD, history)
 
 
 def read_history(out: Path) -> list[dict[str, Any]]:

@@ -6,7 +6,6 @@ import shutil
 
 import numpy as np
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gazeops.errors import InputError
 from gazeops.models import load_model
@@ -42,7 +41,8 @@ def test_what_a_run_leaves(tmp_path, model):
     assert f"{results[ERROR]:.2f}° on 5 test faces" in output
     errors = [float(row["error_deg"]) for row in read_csv(tmp_path / "predictions.csv")]
     assert np.mean(errors) == pytest.approx(results[ERROR], abs=1e-3)
-    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    events = reader.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
     assert [event.value for event in events] == pytest.approx([r["loss"] for r in read_history(tmp_path)])
     page = (tmp_path / "report.html").read_text()
     assert page.count("data:image/png;base64,iVBOR") == 4
