@@ -1,9 +1,12 @@
-"""A batch as a model's arguments, and its mirror image."""
+"""A batch as a model's arguments, and its augmentations."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gazeops.train.data import Batch
+
+JITTER_DRAWS = 9  # for each sample: zoom, x, y; three channel gains; brightness, contrast, saturation
 
 
 def images_of(batch: Batch) -> tuple[Tensor, ...]:
@@ -24,3 +27,31 @@ def mirror(batch: Batch, chosen: Tensor) -> Batch:
     return batch._replace(
         left_eye=torch.where(where, right.flip(3), left), right_eye=torch.where(where, left.flip(3), right)
     )
+
+
+def jitter(batch: Batch, draws: Tensor) -> Batch:
+    """Change the framing and colours, but not the gaze, by [B, JITTER_DRAWS] numbers from -1 to 1."""
+    framing, gains, brightness, contrast, saturation = draws[..., None, None].split([3, 3, 1, 1, 1], 1)
+    face = _reframed(batch.face, framing)
+    face = face.lerp(face.mean(1, keepdim=True), 0.5 * saturation)
+    face = face.lerp(face.mean((1, 2, 3), keepdim=True), 0.4 * contrast)
+    face = face * (1 + 0.1 * gains) * (1 + 0.3 * brightness)
+    batch = batch._replace(face=_as_bytes(face).contiguous(memory_format=torch.channels_last))
+    if batch.left_eye is None or batch.right_eye is None:
+        return batch
+    # The model equalises the eyes, which would undo a change of brightness.
+    left, right = (_as_bytes(_reframed(eye, framing)) for eye in (batch.left_eye, batch.right_eye))
+    return batch._replace(left_eye=left, right_eye=right)
+
+
+def _reframed(images: Tensor, framing: Tensor) -> Tensor:
+    """Zoomed by up to 15%, and shifted by up to 7.5% of the side."""
+    zoom, x, y = (0.15 * framing).flatten(1).unbind(1)
+    zero = torch.zeros_like(zoom)
+    affine = torch.stack([1 + zoom, zero, x, zero, 1 + zoom, y], 1).view(-1, 2, 3)
+    grid = F.affine_grid(affine, list(images.shape), align_corners=False)
+    return F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
+
+
+def _as_bytes(images: Tensor) -> Tensor:
+    return images.round().clamp(0, 255).to(torch.uint8)

@@ -12,7 +12,7 @@ from gazeops.errors import InputError
 from gazeops.models import save_model
 from gazeops.models.checkpoint import MODEL_FILE
 from gazeops.train import folder
-from gazeops.train.batches import images_of, mirror
+from gazeops.train.batches import images_of, jitter, mirror
 from gazeops.train.data import Crops
 from gazeops.train.evaluation import predict_rows
 from gazeops.train.logs import write_logs
@@ -48,8 +48,8 @@ class Loop:
 
     def _train_epoch(self, at: Position, signals: DeferredSignals) -> None:
         device, steps = self.world.device, self.schedule.steps
-        rows, mirrored = self.schedule.epoch(at.epoch, self.world.rank)
-        chosen = torch.from_numpy(mirrored).to(device)
+        rows, *augmentation = self.schedule.epoch(at.epoch, self.world.rank)
+        chosen, draws = (torch.from_numpy(x).to(device) for x in augmentation)
         losses = torch.zeros((), device=device)
         self.step.train_mode()
         title = f"Epoch {at.epoch + 1}/{self.settings.epochs}"
@@ -60,6 +60,8 @@ class Loop:
                 batch = batch.to(device)
                 if self.settings.mirror:
                     batch = mirror(batch, chosen[at.step])
+                if self.settings.jitter:
+                    batch = jitter(batch, draws[at.step])
                 losses += self.step(images_of(batch), batch.angles, self.schedule.lr(at.epoch, at.step))
                 at.step += 1
                 advance()

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from gazeops.errors import InputError
+from gazeops.train.batches import JITTER_DRAWS
 from gazeops.train.settings import Settings
 
 
@@ -21,15 +22,16 @@ class Schedule:
         self.batch_size = self.pass_size * parts
         self.steps = math.ceil(len(rows) / self.batch_size)
 
-    def epoch(self, epoch: int, rank: int) -> tuple[np.ndarray, np.ndarray]:
-        """One process's rows for each step, [steps, its share], and which of them to mirror."""
+    def epoch(self, epoch: int, rank: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """One process's rows for each step, [steps, its share], which to mirror, and their jitter."""
         random = np.random.default_rng([self.settings.seed, epoch])
         # The last batch is topped up from the first: every row is seen, and no batch is short.
         rows = np.resize(
             random.permutation(self.rows), (self.steps, self.processes, self.batch_size // self.processes)
         )
         mirrored = random.choice([False, True], rows.shape)
-        return rows[:, rank], mirrored[:, rank]
+        draws = random.random((*rows.shape, JITTER_DRAWS), np.float32) * 2 - 1
+        return rows[:, rank], mirrored[:, rank], draws[:, rank]
 
     def lr(self, epoch: int, step: int) -> float:
         s = self.settings

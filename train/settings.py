@@ -31,6 +31,7 @@ class Settings(StepSettings):
     decay_epoch: int = Field(60, ge=0)
     decay_factor: float = Field(0.5, gt=0)
     mirror: bool = True
+    jitter: bool = False
     keep: Literal["best", "last"] = "last"
     seed: int = Field(0, ge=0, lt=2**63)
     checkpoint_minutes: float = Field(10.0, ge=0)
@@ -40,7 +41,7 @@ BINS_BY_DATA = {
     "rtgene": {"bins": 60, "bin_width_deg": 3.0},
     "mpiifacegaze": {"bins": 28, "bin_width_deg": 3.0},
 }
-DEFAULTS_BY_MODEL = {"cta": {"lr": 1e-4}}
+DEFAULTS_BY_MODEL = {"cta": {"lr": 1e-4, "jitter": True}}
 LOSS_OPTIONS = ("regression", "beta")
 
 

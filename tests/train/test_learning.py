@@ -7,7 +7,7 @@ import torch
 import gazeops
 from gazeops.errors import InputError
 from gazeops.models import create_model, load_model
-from gazeops.train.batches import mirror
+from gazeops.train.batches import JITTER_DRAWS, jitter, mirror
 from gazeops.train.data import Batch
 from gazeops.train.demo import train_demo
 from gazeops.train.initialise import initialise
@@ -80,7 +80,7 @@ def test_random_layers_are_never_frozen(tmp_path):
 
 def test_a_last_batch_of_one_is_topped_up(tmp_path):
     settings = tiny_settings(batch_size=13)
-    rows, _ = Schedule(Config.of(settings).settings, np.arange(40), 1).epoch(0, 0)
+    rows, *_ = Schedule(Config.of(settings).settings, np.arange(40), 1).epoch(0, 0)
     assert rows.shape == (4, 13)
     assert set(rows.flat) == set(range(40))
     assert tiny_run(tmp_path, batch_size=13, epochs=1)["count"] == 5
@@ -100,6 +100,16 @@ def test_mirroring_swaps_the_eyes_and_the_sign_of_yaw():
     for ours, source in zip(flipped[1:4], (batch.face, batch.right_eye, batch.left_eye), strict=True):
         assert torch.equal(ours[1], source[1].flip(2))
     assert torch.equal(flipped.angles[1], torch.tensor([1.0, 0.4]))
+
+
+def test_jitter_changes_each_image_by_its_own_draws_and_no_label():
+    batch = Batch(torch.arange(2), *crops(2), LABELS[:2])
+    changed = jitter(batch, torch.tensor([[0.0], [0.7]]).expand(2, JITTER_DRAWS))
+    for ours, source in zip(changed[1:4], batch[1:4], strict=True):
+        assert (ours.shape, ours.dtype) == (source.shape, source.dtype)
+        assert torch.equal(ours[0], source[0])
+        assert not torch.equal(ours[1], source[1])
+    assert torch.equal(changed.angles, batch.angles)
 
 
 @pytest.mark.parametrize(("keep", "epoch"), [("best", 2), ("last", 3)])
