@@ -44,10 +44,12 @@ def train(
     ] = None,
 ) -> None:
     """Train a gaze model, test it and write a report."""
+    from gazeops.train.allocator import keep_freed_memory
     from gazeops.train.recipes import read_recipe
     from gazeops.train.run import train_with
     from gazeops.train.signals import Stopped
 
+    keep_freed_memory()
     flags: dict[str, Any] = {
         "model": model,
         "data": data,
@@ -89,7 +91,9 @@ def evaluate(
 ) -> None:
     """Measure a checkpoint's error on labelled data."""
     from gazeops.train import evaluation
+    from gazeops.train.allocator import keep_freed_memory
 
+    keep_freed_memory()
     results = evaluation.evaluate(checkpoint, data, split, fold, device, batch_size, precision)
     if _is_first_process():
         _print_results(results)
