@@ -22,6 +22,11 @@ class Block(nn.Module):
         if self.bottleneck:
             self.conv3, self.bn3 = block.conv3, block.bn3
         self.downsample = block.downsample
+        # oneDNN's backward of a strided 1×1 convolution on few channels writes past its workspace
+        # (github.com/uxlfoundation/oneDNN/issues/6035), so a narrow trunk takes that stride by slicing.
+        self.shortcut_step = 1
+        if self.downsample is not None and (conv := self.downsample[0]).in_channels % 16:
+            self.shortcut_step, conv.stride = conv.stride[0], (1, 1)
         self.gate: nn.Module = nn.Identity()
         self.gate_channels: int = block.conv2.out_channels
 
@@ -39,6 +44,8 @@ class Block(nn.Module):
         return conv_norm_act(self.conv2, self.bn2, self.gate(x), shortcut)
 
     def _shortcut(self, x: Tensor) -> Tensor:
+        if self.shortcut_step > 1:
+            x = x[:, :, :: self.shortcut_step, :: self.shortcut_step]
         if may_rewrite(self.downsample, nn.Sequential):
             conv, norm = self.downsample
             return conv_norm_act(conv, norm, x, relu=False)
