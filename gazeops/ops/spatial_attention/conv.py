@@ -36,13 +36,14 @@ class ByTorch:
     def backward(sums: Tensor, pooled: Tensor, weight: Tensor, gate: Tensor, channels: int) -> list[Tensor]:
         dot, ties = sums.chunk(2, 1)
         geometry = [1, 1], reference.padding(weight), [1, 1], False, [0, 0], 1
-        pooled_grad, *parameter_grads = torch.ops.aten.convolution_backward(
-            torch.ops.aten.sigmoid_backward(dot, gate), pooled, weight, [1], *geometry, [True] * 3
+        logit_grad = torch.ops.aten.sigmoid_backward(dot, gate)
+        pooled_grad, weight_grad, _ = torch.ops.aten.convolution_backward(
+            logit_grad, pooled, weight, None, *geometry, [True, True, False]
         )
         mean_grad, peak_grad = pooled_grad.chunk(2, 1)
         # As in amax, channels that tie for the peak share its gradient.
         planes = torch.cat([gate, pooled[:, 1:], mean_grad / channels, peak_grad / ties], 1)
-        return [planes.contiguous(), *parameter_grads]
+        return [planes.contiguous(), weight_grad, logit_grad.sum(dtype=torch.float64)[None]]
 
 
 def for_device(x: Tensor) -> type[ByKernel | ByTorch]:
