@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from rich.table import Table
 from gazeops.benchmarks.cases import find_cases
 from gazeops.benchmarks.machine import Machine, default_dtype, measure_machine
 from gazeops.benchmarks.ops import Row, run_case
+from gazeops.benchmarks.timer import Timing
 from gazeops.report.speedups import speedup_plot
 
 COLUMNS = (
@@ -26,6 +28,11 @@ COLUMNS = (
     "Floor ms",
     "Peak MB, ours / peer",
 )
+
+
+def _with_spread(timing: Timing) -> str:
+    decimals = max(2 - math.floor(math.log10(timing.median_ms)), 0)
+    return f"{timing.median_ms:.{decimals}f} ±{timing.spread_ms / 2:.{decimals}f}"
 
 
 @dataclass
@@ -43,9 +50,9 @@ class OpsReport:
             [
                 row.case,
                 "×".join(map(str, row.shape)),
-                f"{row.ours.step.median_ms:.3g} ±{row.ours.step.spread_ms / 2:.1g}",
+                _with_spread(row.ours.step),
                 row.peer.name,
-                f"{row.peer.step.median_ms:.3g} ±{row.peer.step.spread_ms / 2:.1g}",
+                _with_spread(row.peer.step),
                 f"{row.speedup:.2f}×",
                 f"{row.target:g}× {row.verdict(self.machine)}",
                 f"{row.floor_ms(self.machine):.3g}",
