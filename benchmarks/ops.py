@@ -70,9 +70,8 @@ class Field:
         for contender in eager_contenders(workload):
             self._enter(contender)
 
-    def add_compiled_peers(self, only_fastest: bool = False) -> None:
-        peers = [c for c in self.contenders if c.name in self.workload.peers]
-        for peer in [fastest(peers)] if only_fastest and peers else peers:
+    def add_compiled_peers(self) -> None:
+        for peer in [c for c in self.contenders if c.name in self.workload.peers]:
             self._enter(peer.compiled())
 
     def _enter(self, contender: Contender) -> None:
@@ -86,11 +85,6 @@ class Field:
         self._expected = self._expected or found
         _check(contender, found, self._expected)
         self.contenders.append(contender)
-
-
-def fastest(contenders: Sequence[Contender]) -> Contender:
-    trials = time_in_turns({c: c.step for c in contenders}, contenders[0].data.grad.device, rounds=3)
-    return min(trials, key=lambda contender: trials[contender].median_ms)
 
 
 def _entries(working: list[Contender], device: torch.device, rounds: int) -> list[Entry]:
@@ -116,16 +110,13 @@ def _entries(working: list[Contender], device: torch.device, rounds: int) -> lis
     ]
 
 
-def run_case(case: Case, shape: Shape, device: torch.device, dtype: torch.dtype, quick: bool) -> Row:
-    """`quick` takes fewer rounds, and compiles only the peer that is fastest when eager."""
+def run_case(case: Case, shape: Shape, device: torch.device, dtype: torch.dtype, rounds: int) -> Row:
     torch.manual_seed(0)
     torch.compiler.reset()
     workload = case.build(shape, device, dtype)
     field = Field(workload)
-    field.add_compiled_peers(only_fastest=quick)
-    entries = sorted(
-        _entries(field.contenders, device, 5 if quick else 11), key=lambda entry: entry.step.median_ms
-    )
+    field.add_compiled_peers()
+    entries = sorted(_entries(field.contenders, device, rounds), key=lambda entry: entry.step.median_ms)
     ours = next(entry for entry in entries if entry.name == OURS)
     peer = next(entry for entry in entries if entry.name != OURS)
     return Row(

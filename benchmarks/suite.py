@@ -87,11 +87,11 @@ class OpsReport:
 def run_ops(
     device: torch.device, dtype: torch.dtype | None = None, names: Sequence[str] = (), quick: bool = False
 ) -> OpsReport:
-    """Benchmark the named cases, or all. `quick` takes one shape of each."""
+    """Benchmark the named cases, or all. `quick` takes one shape of each, and fewer rounds."""
     dtype = dtype or default_dtype(device)
     jobs = [(case, shape) for case in find_cases(names) for shape in case.shapes_for(device, quick)]
     progress = track(
         jobs, "Compiling the peers, checking and timing", console=Console(stderr=True), auto_refresh=False
     )
-    rows = [run_case(case, shape, device, dtype, quick) for case, shape in progress]
+    rows = [run_case(case, shape, device, dtype, 5 if quick else 11) for case, shape in progress]
     return OpsReport(measure_machine(device, dtype), str(dtype).removeprefix("torch."), rows)

@@ -8,7 +8,8 @@ import torch
 from gazeops.benchmarks.cases import Case, Shape, find_cases
 from gazeops.benchmarks.contenders import OURS
 from gazeops.benchmarks.machine import choose_device, default_dtype
-from gazeops.benchmarks.ops import Field, fastest
+from gazeops.benchmarks.ops import Field
+from gazeops.benchmarks.timer import time_in_turns
 
 DEVICE = choose_device(None)
 JOBS = [
@@ -25,7 +26,9 @@ def test_forward_and_backward(benchmark: Any, case: Case, shape: Shape, side: st
     field = Field(case.build(shape, DEVICE, default_dtype(DEVICE)))
     if side != OURS:
         field.add_compiled_peers()
-    best = fastest([c for c in field.contenders if (c.name == OURS) == (side == OURS)])
+    steps = {c: c.step for c in field.contenders if (c.name == OURS) == (side == OURS)}
+    trials = time_in_turns(steps, DEVICE, rounds=3)
+    best = min(trials, key=lambda contender: trials[contender].median_ms)
     benchmark.group = f"{case.name} {shape}"
     benchmark.extra_info.update(contender=best.name, layout=best.layout)
 

@@ -15,9 +15,7 @@ Dtype = enum.StrEnum("Dtype", ["float32", "bfloat16", "float16"])
 
 def ops(
     context: typer.Context,
-    quick: Annotated[
-        bool, typer.Option("--quick", help="One shape of each op, and one compiled peer.")
-    ] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="One shape of each op.")] = False,
     only: Annotated[list[str] | None, typer.Option(help="Run only this case; may be repeated.")] = None,
     device: Annotated[
         str | None, typer.Option(help="cpu or cuda[:N]. Default: a GPU if there is one.")

@@ -36,8 +36,8 @@ def demo(
     speed = run_ops(chosen, names=CASES, quick=True)
     speed.print()
     method = (
-        "Each op runs beside its plain PyTorch forms, and beside the fastest of those under torch.compile. "
-        "`gazeops bench` adds more ops, shapes and compiled peers."
+        "Each op runs beside its plain PyTorch forms, each eager and under torch.compile. "
+        "`gazeops bench` adds more ops and shapes."
     )
     sections = [
         Section("Speed", "\n".join([method, *speed.notes()]), Table(COLUMNS, speed.cells()), speed.plot()),

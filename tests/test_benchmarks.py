@@ -21,8 +21,6 @@ CPU = torch.device("cpu")
 def test_every_eager_peer_runs_and_agrees(case):
     shape = (2, *(min(n, 16) for n in case.shapes[0][1:]))
     field = Field(case.build(shape, CPU, torch.float32))
-    if not field.workload.peers:
-        field.add_compiled_peers(only_fastest=True)  # as --quick does; there is nothing to compile
     assert not field.unavailable
     assert len({contender.name for contender in field.contenders}) > 1
 
@@ -72,7 +70,7 @@ def test_bench_names_the_cases_when_one_is_unknown():
 def test_demo_writes_its_page_beside_earlier_ones(tiny_shapes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs/demo").mkdir(parents=True)
-    monkeypatch.setattr(Field, "add_compiled_peers", lambda self, only_fastest: None)
+    monkeypatch.setattr(Field, "add_compiled_peers", lambda self: None)
     for key, value in {"epochs": 1, "data": "generated:96", "image_size": 32}.items():
         monkeypatch.setitem(demo_training.SETTINGS, key, value)
     result = CliRunner().invoke(app, ["demo"])
