@@ -73,7 +73,7 @@ class Problem:
         if self.job.task == "infer":
             run = Inference(model, precision)
             return Contender(lambda: run(*self.images), forward, run.replayed)
-        step = TrainStep(model, StepSettings.model_validate({"precision": precision}), self.device)
+        step = TrainStep(model, StepSettings.of({"precision": precision}), self.device)
         return Contender(lambda: step(self.images, self.angles, LR), forward, step.replayed)
 
     def _peer(self, model: GazeModel, tuned: bool, compiled: bool) -> Contender:

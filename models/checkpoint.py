@@ -28,7 +28,7 @@ def save_model(model: GazeModel, path: str | os.PathLike[str]) -> None:
     description = {
         "format_version": FORMAT_VERSION,
         "model": model.name,
-        "options": model.options.model_dump(),
+        "options": model.options.as_dict(),
         "framing": dataclasses.asdict(model.framing),
         "origin": model.origin,
     }

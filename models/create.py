@@ -5,7 +5,7 @@ from typing import Any
 
 from gazeops.models.base import GazeModel
 from gazeops.models.cta import CTANet, SerialCTANet
-from gazeops.models.options import CTAOptions, checked, options_of
+from gazeops.models.options import CTAOptions, options_of
 from gazeops.models.spmcca import L2CSNet, SPMCCANet
 
 NETWORKS: dict[str, Callable[..., GazeModel]] = {"spmcca": SPMCCANet, "cta": CTANet, "l2cs": L2CSNet}
@@ -16,7 +16,7 @@ def create_model(name: str, pretrained_trunk: bool = True, **options: Any) -> Ga
 
     The options are the fields of the classes in `gazeops.models.options`.
     """
-    chosen = checked(options_of(name), options)
+    chosen = options_of(name).of(options)
     if isinstance(chosen, CTAOptions) and chosen.structure == "serial":
         return SerialCTANet(name, chosen, pretrained_trunk)
     return NETWORKS[name](name, chosen, pretrained_trunk)

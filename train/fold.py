@@ -1,7 +1,7 @@
 """One fold, from its first weights to its results."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +99,7 @@ def _fit(config: Config, plan: FoldPlan, crops: Crops, world: World, out: Path) 
     model.framing = crops.data.framing(config.options.image_size)
     model.origin = {"data_digest": digest_of(crops.data), "protocol": settings.protocol, "fold": plan.index}
     if not settings.pretrained_trunk and settings.init is None:  # frozen random layers would stay useless
-        settings = settings.model_copy(update={"freeze_stem": False, "freeze_norms": False})
+        settings = replace(settings, freeze_stem=False, freeze_norms=False)
     step = TrainStep(model, settings, world.device, distributed=world.size > 1)
     if state is not None:
         step.load_optimiser_state(state.optimiser)
@@ -120,7 +120,7 @@ def _first_model(config: Config, state: State | None, world: World) -> GazeModel
     download = settings.pretrained_trunk and settings.init is None and state is None
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
-        model = create_model(settings.model, download, **config.options.model_dump())
+        model = create_model(settings.model, download, **config.options.as_dict())
     if state is not None:
         model.load_state_dict(state.weights)
     elif (init := settings.init) is not None:

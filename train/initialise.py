@@ -17,7 +17,7 @@ def initialise(model: GazeModel, start: GazeModel) -> list[str]:
 
     Added strip gates and MCCA begin as the exact identity, so the model first gives `start`'s angles.
     """
-    ours, theirs = model.options.model_dump(), start.options.model_dump()
+    ours, theirs = model.options.as_dict(), start.options.as_dict()
     if model.needs_eyes != start.needs_eyes:
         raise InputError(f"a {model.name} model cannot start from a {start.name} checkpoint")
     for key in TRUNK_OPTIONS:

@@ -5,17 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import ConfigDict, Field
-
 from gazeops.errors import InputError
 from gazeops.models import GazeModel
-from gazeops.models.options import ModelOptions, checked, options_of, refuse_unknown
+from gazeops.models.checked import positive, refuse_unknown, within
+from gazeops.models.options import ModelOptions, options_of
 from gazeops.train.step import StepSettings
 
 
+@dataclass(frozen=True, kw_only=True)
 class Settings(StepSettings):
-    model_config = ConfigDict(coerce_numbers_to_str=True)
-
     model: str
     data: str
     protocol: str | None = None
@@ -23,18 +21,18 @@ class Settings(StepSettings):
     allow_shared_people: bool = False
     pretrained_trunk: bool = True
     init: str | None = None
-    epochs: int = Field(20, ge=1)
-    batch_size: int = Field(16, ge=1)
-    lr: float = Field(2e-4, gt=0)
+    epochs: int = within(20, 1)
+    batch_size: int = within(16, 1)
+    lr: float = positive(2e-4)
     schedule: Literal["cosine", "constant", "step"] = "cosine"
-    warmup_epochs: float = Field(0.5, ge=0)
-    decay_epoch: int = Field(60, ge=0)
-    decay_factor: float = Field(0.5, gt=0)
+    warmup_epochs: float = within(0.5, 0)
+    decay_epoch: int = within(60, 0)
+    decay_factor: float = positive(0.5)
     mirror: bool = True
     jitter: bool = False
     keep: Literal["best", "last"] = "last"
-    seed: int = Field(0, ge=0, lt=2**63)
-    checkpoint_minutes: float = Field(10.0, ge=0)
+    seed: int = within(0, 0, 2**63 - 1)
+    checkpoint_minutes: float = within(10.0, 0)
 
 
 BINS_BY_DATA = {
@@ -56,16 +54,17 @@ class Config:
         if "model" not in values:
             raise InputError("say what to train, with --model or --recipe")
         kind = options_of(values["model"])
-        refuse_unknown(values, [*Settings.model_fields, *kind.model_fields])
+        refuse_unknown(values, [*Settings.names(), *kind.names()])
         if "data" not in values:
             raise InputError("say what to train on, with --data PATH or --data generated")
         return cls(
-            checked(Settings, {key: value for key, value in values.items() if key in Settings.model_fields}),
-            checked(kind, {key: value for key, value in values.items() if key in kind.model_fields}),
+            Settings.of({key: value for key, value in values.items() if key in Settings.names()}),
+            kind.of({key: value for key, value in values.items() if key in kind.names()}),
         )
 
     def flat(self) -> dict[str, Any]:
-        values = self.settings.model_dump(exclude_none=True) | self.options.model_dump()
+        values = {key: value for key, value in self.settings.as_dict().items() if value is not None}
+        values |= self.options.as_dict()
         return {"model": values["model"], "data": values["data"]} | values
 
     def toml(self) -> str:
@@ -79,7 +78,8 @@ def with_defaults(given: Mapping[str, Any], data_family: str, start: GazeModel |
     name = given["model"]
     defaults: dict[str, Any] = dict(BINS_BY_DATA.get(data_family, {}))
     if start is not None:
-        defaults |= start.options.model_dump(exclude=None if start.name == name else set(LOSS_OPTIONS))
-    known = options_of(name).model_fields
+        left_out = () if start.name == name else LOSS_OPTIONS
+        defaults |= {key: value for key, value in start.options.as_dict().items() if key not in left_out}
+    known = options_of(name).names()
     defaults = {key: value for key, value in defaults.items() if key in known}
     return Config.of(defaults | DEFAULTS_BY_MODEL.get(name, {}) | dict(given))

@@ -2,24 +2,25 @@
 
 import contextlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
-from pydantic import Field
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from gazeops.models import GazeModel
+from gazeops.models.checked import Checked, within
 from gazeops.models.inference import Precision, autocast, uses_bfloat16
-from gazeops.models.options import Checked
 from gazeops.models.replay import Replayed
 from gazeops.models.resnet import Block, ResNet
 from gazeops.train.adam import Adam
 
 
+@dataclass(frozen=True, kw_only=True)
 class StepSettings(Checked):
-    trunk_lr_factor: float = Field(1.0, ge=0)
-    weight_decay: float = Field(0.0, ge=0)
-    accumulate: int = Field(1, ge=1)
+    trunk_lr_factor: float = within(1.0, 0)
+    weight_decay: float = within(0.0, 0)
+    accumulate: int = within(1, 1)
     precision: Precision = "auto"
     freeze_stem: bool = False
     freeze_norms: bool = False
