@@ -2,6 +2,9 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
+
+import gazeops
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -18,3 +21,12 @@ def photos():
     if not os.environ.get("GAZEOPS_TEST_PHOTOS"):
         pytest.skip("GAZEOPS_TEST_PHOTOS is not set")
     return Path(os.environ["GAZEOPS_TEST_PHOTOS"])
+
+
+@pytest.fixture
+def native_kernels_on_nan_filled_outputs():
+    # In deterministic mode torch.empty fills with NaN, which shows any element that a kernel skips.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    with gazeops.use_backend("native"):
+        yield
+    torch.use_deterministic_algorithms(False)

@@ -11,8 +11,9 @@ from torch.utils.checkpoint import checkpoint
 import gazeops
 from gazeops.nn import CoordAttention, StripPoolGate
 from gazeops.nn.strips import spnet_gate
-from gazeops.ops import kernels
+from tests.ops.harness import assert_kernels_check_their_tensors
 
+pytestmark = pytest.mark.usefixtures("native_kernels_on_nan_filled_outputs")
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
 
 
@@ -71,14 +72,6 @@ def assert_as_published(layer, x, call=nn.Module.__call__, plain=published, **op
         found = outcome(layer, x, call, **options)
     scale = max(value.abs().max().item() for value in expected.values() if value is not None)
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5 * scale, check_dtype=False)
-
-
-@pytest.fixture(autouse=True)
-def native_kernels_on_nan_filled_outputs():
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    with gazeops.use_backend("native"):
-        yield
-    torch.use_deterministic_algorithms(False)
 
 
 @each_layer
@@ -223,21 +216,9 @@ def test_distributed_data_parallel(kind):
 
 @pytest.mark.parametrize("kind", ["gate", "relu", "alone"])
 def test_raw_kernels_check_every_tensor(kind, monkeypatch):
-    calls = []
-
-    class Recorder:
-        def __getattr__(self, name):
-            kernel = getattr(torch.ops.gazeops_kernels, name).default
-            return lambda *arguments: (calls.append((kernel, arguments)), kernel(*arguments))[1]
-
-    monkeypatch.setattr(kernels, "compiled", Recorder)
-    outcome(*make(kind))
-    assert "gazeops_kernels::strip_branches_backward" in {kernel.name() for kernel, _ in calls}
-    for kernel, arguments in calls:
-        for index, x in enumerate(arguments):
-            for broken in (x[None], x.double(), torch.cat([x, x])) if isinstance(x, torch.Tensor) else ():
-                with torch.no_grad(), pytest.raises(RuntimeError, match=" must "):
-                    kernel(*arguments[:index], broken, *arguments[index + 1 :])
+    # The two branches share their checks, which say "weight" for weight1 and weight2.
+    called = assert_kernels_check_their_tensors(lambda: outcome(*make(kind)), monkeypatch, by_name=False)
+    assert "gazeops_kernels::strip_branches_backward" in called
 
 
 @pytest.mark.parametrize("relu", [False, True])

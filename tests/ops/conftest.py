@@ -1,17 +1,11 @@
 import pytest
-import torch
 
-import gazeops
 from tests.ops.targets import Target
 
 
 @pytest.fixture(autouse=True)
-def native_kernels_on_nan_filled_outputs():
-    # In deterministic mode torch.empty fills with NaN, which shows any element that a kernel skips.
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    with gazeops.use_backend("native"):
-        yield
-    torch.use_deterministic_algorithms(False)
+def native(native_kernels_on_nan_filled_outputs):
+    pass
 
 
 @pytest.fixture

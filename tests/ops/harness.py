@@ -1,10 +1,13 @@
 """The error rule, and the grid of ops and targets that tests run over."""
 
+import re
+
 import pytest
 import torch
 
 import gazeops
 from gazeops.accuracy import check_accuracy, outputs_and_gradients
+from gazeops.ops import kernels
 from tests.ops.specs import all_specs
 from tests.ops.targets import all_targets
 
@@ -61,3 +64,26 @@ def as_tuple(outputs):
 
 def channels_last(x):
     return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
+
+
+def assert_kernels_check_their_tensors(run, monkeypatch, by_name=True):
+    """Repeats each kernel call that `run` makes with one tensor broken. Returns the kernels' names."""
+    calls = []
+
+    class Recorder:
+        def __getattr__(self, name):
+            kernel = getattr(torch.ops.gazeops_kernels, name).default
+            return lambda *arguments: (calls.append((kernel, arguments)), kernel(*arguments))[1]
+
+    monkeypatch.setattr(kernels, "compiled", Recorder)
+    run()
+    assert calls
+    for kernel, arguments in calls:
+        names = "|".join(re.escape(a.name) for a in kernel._schema.arguments)
+        message = rf"\b({names})\b.* must" if by_name else " must "
+        for index, x in enumerate(arguments):
+            if isinstance(x, torch.Tensor) and x.numel():
+                for broken in (x[None], x.short(), torch.cat([x, x])):
+                    with torch.no_grad(), pytest.raises(RuntimeError, match=message):
+                        kernel(*arguments[:index], broken, *arguments[index + 1 :])
+    return {kernel.name() for kernel, _ in calls}

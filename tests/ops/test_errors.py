@@ -1,13 +1,10 @@
 """Wrong arguments get an error that names them, at every level that torch.ops exposes."""
 
-import re
-
 import pytest
 import torch
 
 import gazeops
-from gazeops.ops import kernels
-from tests.ops.harness import SPECS, results
+from tests.ops.harness import SPECS, assert_kernels_check_their_tensors, results
 
 FAULTS = {
     "rank": lambda x: x[None],
@@ -34,23 +31,7 @@ def test_the_error_names_the_argument(spec, fault):
 
 @each_spec
 def test_raw_kernels_check_every_tensor(spec, monkeypatch):
-    calls = []
-
-    class Recorder:
-        def __getattr__(self, name):
-            kernel = getattr(torch.ops.gazeops_kernels, name).default
-            return lambda *arguments: (calls.append((kernel, arguments)), kernel(*arguments))[1]
-
-    monkeypatch.setattr(kernels, "compiled", Recorder)
-    results(spec.function, spec.inputs())
-    assert calls
-    for kernel, arguments in calls:
-        names = "|".join(re.escape(a.name) for a in kernel._schema.arguments)
-        for index, x in enumerate(arguments):
-            if isinstance(x, torch.Tensor) and x.numel():
-                for broken in (x[None], x.short(), torch.cat([x, x])):
-                    with torch.no_grad(), pytest.raises(RuntimeError, match=rf"\b({names})\b.* must"):
-                        kernel(*arguments[:index], broken, *arguments[index + 1 :])
+    assert_kernels_check_their_tensors(lambda: results(spec.function, spec.inputs()), monkeypatch)
 
 
 def test_unknown_backend():
