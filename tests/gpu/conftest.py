@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.ops.conftest import native_kernels_on_nan_filled_outputs  # noqa: F401
+from tests.ops.conftest import native  # noqa: F401
 
 
 @pytest.fixture
