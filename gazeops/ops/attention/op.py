@@ -186,14 +186,19 @@ def _scale_for(x: Tensor, scale: float | None) -> float:
     return x.shape[-1] ** -0.5 if isinstance(x, Tensor) and x.dim() > 0 and x.shape[-1] > 0 else 1.0
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
-    """`softmax(scale * q @ k.mT) @ v`, as `scaled_dot_product_attention` without a mask or dropout.
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, *, attn_mask: Tensor | None = None
+) -> Tensor:
+    """`softmax(scale * q @ k.mT + attn_mask) @ v`, as `scaled_dot_product_attention` without dropout.
 
     Args:
         q: queries, [B, heads, N, D].
         k: keys, [B, heads, M, D].
         v: values, [B, heads, M, Dv].
         scale: by default 1 / √D.
+        attn_mask: broadcasts to [B, heads, N, M]. If boolean, a query sees the keys that are True. Otherwise
+            it is added to the scores, in float32 or the dtype of q, and may require a gradient. A query that
+            sees no key gives zeros.
 
     Returns:
         [B, heads, N, Dv].
@@ -203,15 +208,18 @@ def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Te
         >>> gazeops.attention(q, k, v).shape
         torch.Size([8, 6, 197, 64])
     """
+    if attn_mask is not None:
+        return reference.attention(q, k, v, _scale_for(q, scale), attn_mask)
     return ATTENTION(*autocast(q, k, v), _scale_for(q, scale))
 
 
-def packed_attention(qkv: Tensor, scale: float | None = None) -> Tensor:
+def packed_attention(qkv: Tensor, scale: float | None = None, *, attn_mask: Tensor | None = None) -> Tensor:
     """Self-attention straight on a fused projection, whose gradient comes back as one tensor.
 
     Args:
         qkv: each token's query, key and value, [B, N, 3, heads, D].
         scale: by default 1 / √D.
+        attn_mask: broadcasts to [B, heads, N, N]; see `attention`.
 
     Returns:
         [B, N, heads, D].
@@ -221,4 +229,6 @@ def packed_attention(qkv: Tensor, scale: float | None = None) -> Tensor:
         >>> gazeops.packed_attention(qkv.unflatten(2, (3, 6, 64))).flatten(2).shape
         torch.Size([8, 197, 384])
     """
+    if attn_mask is not None:
+        return reference.packed_attention(qkv, _scale_for(qkv, scale), attn_mask)
     return PACKED_ATTENTION(*autocast(qkv), _scale_for(qkv, scale))
