@@ -88,5 +88,5 @@ def samples(device: torch.device, extent: Extent) -> list[Sample]:
             found += _gated(shape, dtype, channels_last)
     for b, c, h, w in [] if on_gpu else sizes(_GATED, [_SMALL_MAP]):
         x, weight = _tensor(b, c, h, w, channels_last=True), _tensor(c, c, 3, 3, channels_last=True)
-        found.append(_sample(CONVOLUTION, x, weight, None, 1, 1))
+        found.append(_sample(CONVOLUTION, x, weight, None, 1, 1, 1))
     return found

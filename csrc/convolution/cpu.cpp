@@ -16,22 +16,21 @@ using Optional = std::optional<Tensor>;
 class Call {
  public:
   Call(const Tensor& x, const char* x_name, const Tensor& weight, const char* weight_name, const Tensor& y,
-       const char* y_name, int64_t stride, int64_t pad)
+       const char* y_name, int64_t stride, int64_t pad, int64_t dilation)
       : x_(x) {
     const auto [batch, ins, height, width] = sizes_of<4>(x, x_name);
     const auto sizes = sizes_of<4>(weight, weight_name);
-    window = {sizes[0], ins, sizes[2], sizes[3], stride, pad};
+    window = {sizes[0], ins, sizes[2], sizes[3], stride, pad, dilation};
     expect(weight, weight_name, {window.outs, ins, window.height, window.width}, x, ScalarType::Float);
     STD_TORCH_CHECK(window.size() > 0 && ins % kChannelStep == 0 && window.outs % kChannelStep == 0, weight_name,
                     " must have multiples of ", kChannelStep, " channels");
-    STD_TORCH_CHECK(stride > 0 && stride <= INT16_MAX && pad >= 0 && pad <= INT16_MAX,
-                    "stride or padding is out of range");
-    STD_TORCH_CHECK(height && width && height + 2 * pad >= window.height && width + 2 * pad >= window.width, x_name,
-                    " must be at least as large as the window");
-    expect(y, y_name,
-           {batch, window.outs, (height + 2 * pad - window.height) / stride + 1,
-            (width + 2 * pad - window.width) / stride + 1},
-           x);
+    STD_TORCH_CHECK(stride > 0 && pad >= 0 && dilation > 0 && std::max({stride, pad, dilation}) <= INT16_MAX,
+                    "stride, padding or dilation is out of range");
+    // How far the window can move.
+    const int64_t down = height - 1 + pad - window.dy(window.taps() - 1);
+    const int64_t across = width - 1 + pad - window.dx(window.taps() - 1);
+    STD_TORCH_CHECK(height && width && down >= 0 && across >= 0, x_name, " must be at least as large as the window");
+    expect(y, y_name, {batch, window.outs, down / stride + 1, across / stride + 1}, x);
     zeros_.resize(std::max(ins, window.outs));
   }
 
@@ -88,11 +87,11 @@ class Call {
     // Both costs are in products per pair of channels.
     constexpr float kWithTransforms = 1.25;
     const int64_t batch = x_.size(0), height = x_.size(2), width = x_.size(3);
-    const int64_t tiles =
-        round_up(batch * ceil_div(height, kHeight) * ceil_div(width, kWidth), tile_rows(kTileVectors));
+    const Tiling down = {height, kHeight, window.dilation}, across = {width, kWidth, window.dilation};
+    const int64_t tiles = round_up(batch * down.count() * across.count(), tile_rows(kTileVectors));
     const float winograd = (kHeight + 2) * (kWidth + 2) * (kWithTransforms * tiles + kWeightsCost<T>);
     const float direct = 9 * (batch * height * width + kWeightsCost<T>);
-    const bool fits = window.height == 3 && window.width == 3 && window.stride == 1 && window.pad == 1;
+    const bool fits = window.height == 3 && window.width == 3 && window.stride == 1 && window.pad == window.dilation;
     if (fits && winograd < direct) return body(Winograd<T, kHeight, kWidth>{}, T{});
     body(Direct<T>{}, T{});
   }
@@ -102,9 +101,10 @@ class Call {
   std::vector<float> zeros_;
 };
 
-void forward(Tensor x, Tensor weight, Optional bias, int64_t stride, int64_t pad, Optional norm_weight,
-             Optional norm_bias, Optional mean, Optional var, double eps, Optional residual, bool relu, Tensor out) {
-  Call call(x, "x", weight, "weight", out, "out", stride, pad);
+void forward(Tensor x, Tensor weight, Optional bias, int64_t stride, int64_t pad, int64_t dilation,
+             Optional norm_weight, Optional norm_bias, Optional mean, Optional var, double eps, Optional residual,
+             bool relu, Tensor out) {
+  Call call(x, "x", weight, "weight", out, "out", stride, pad, dilation);
   if (residual) expect(*residual, "residual", out.sizes(), x);
   const float *scale = nullptr, *shift = bias ? call.per_channel(bias, "bias") : nullptr;
   std::vector<float> folded;
@@ -123,15 +123,15 @@ void forward(Tensor x, Tensor weight, Optional bias, int64_t stride, int64_t pad
   });
 }
 
-void input_gradient(Tensor grad, Tensor weight, int64_t stride, int64_t pad, Tensor out) {
-  Call call(out, "out", weight, "weight", grad, "grad", stride, pad);
+void input_gradient(Tensor grad, Tensor weight, int64_t stride, int64_t pad, int64_t dilation, Tensor out) {
+  Call call(out, "out", weight, "weight", grad, "grad", stride, pad, dilation);
   call.run([&]<typename T>(auto method, T) {
     method.input_gradient(call.input<T>(grad), call.filter(weight), {call.output<T>(out, "out")});
   });
 }
 
-void weight_gradient(Tensor grad, Tensor x, int64_t stride, int64_t pad, Tensor out) {
-  Call call(x, "x", out, "out", grad, "grad", stride, pad);
+void weight_gradient(Tensor grad, Tensor x, int64_t stride, int64_t pad, int64_t dilation, Tensor out) {
+  Call call(x, "x", out, "out", grad, "grad", stride, pad, dilation);
   float* sums = call.output<float>(out, "out").data;
   if (x.size(0) == 0) return void(std::fill_n(sums, out.numel(), 0.f));
   call.run([&]<typename T>(auto method, T) {

@@ -154,8 +154,7 @@ struct Pixels {
     for (int64_t i = 0, n; i < inputs.columns.count; i += n) {
       const int64_t tap = (inputs.columns.first + i) / window.ins, channel = (inputs.columns.first + i) % window.ins;
       n = std::min(inputs.columns.count - i, window.ins - channel);
-      pack_columns(x, items, window.stride, tap / window.width - window.pad, tap % window.width - window.pad, inputs, i,
-                   n, channel);
+      pack_columns(x, items, window.stride, window.dy(tap), window.dx(tap), inputs, i, n, channel);
     }
   }
 
@@ -191,9 +190,7 @@ struct Pixels {
 template <typename T>
 void Direct<T>::forward(const Map<T>& x, const Filter& filter, const Output<T>& out) {
   Gather g = {out.map.height, out.map.width, filter.stride, 1, 0, 0};
-  for (int64_t t = 0; t < filter.taps(); ++t) {
-    g.taps.push_back({t / filter.width - filter.pad, t % filter.width - filter.pad, t});
-  }
+  for (int64_t t = 0; t < filter.taps(); ++t) g.taps.push_back({filter.dy(t), filter.dx(t), t});
   run<T, false>(x, filter, g, out);
 }
 
@@ -205,7 +202,7 @@ void Direct<T>::input_gradient(const Map<T>& grad, const Filter& filter, const O
     for (int64_t left = 0; left < std::min(step, out.map.width); ++left) {
       Gather g = {ceil_div(out.map.height - top, step), ceil_div(out.map.width - left, step), 1, step, top, left};
       for (int64_t t = 0; t < filter.taps(); ++t) {
-        const int64_t dy = top + filter.pad - t / filter.width, dx = left + filter.pad - t % filter.width;
+        const int64_t dy = top - filter.dy(t), dx = left - filter.dx(t);
         if (dy % step == 0 && dx % step == 0) g.taps.push_back({dy / step, dx / step, t});
       }
       run<T, true>(grad, filter, g, out);

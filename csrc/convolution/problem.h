@@ -36,10 +36,24 @@ struct Cursor {
 
 // The weights' shape, [outs, ins, height, width], and how they slide over the map.
 struct Window {
-  int64_t outs, ins, height, width, stride, pad;
+  int64_t outs, ins, height, width, stride, pad, dilation;
 
   int64_t taps() const { return height * width; }
   int64_t size() const { return outs * ins * taps(); }
+  // Where a tap reads the input, from the output's place times the stride.
+  int64_t dy(int64_t tap) const { return tap / width * dilation - pad; }
+  int64_t dx(int64_t tap) const { return tap % width * dilation - pad; }
+};
+
+// Winograd's tiles along one side of a map. A dilated window reads every `dilation`-th pixel, and so does a tile.
+struct Tiling {
+  int64_t length, tile, dilation;
+
+  int64_t count() const { return length / (tile * dilation) * dilation + std::min(dilation, length % (tile * dilation)); }
+  int64_t first(int64_t i) const { return dilation == 1 ? i * tile : i / dilation * tile * dilation + i % dilation; }
+  int64_t inside(int64_t first) const {  // how many of a tile's pixels the map has
+    return first + (tile - 1) * dilation < length ? tile : ceil_div(length - first, dilation);
+  }
 };
 
 struct Filter : Window {
@@ -74,8 +88,8 @@ struct Output {
   bool relu;
 };
 
-// Each in two forms: tap by tap for any window, and Winograd's F(Height × Width, 3×3) for 3×3 windows with stride and
-// padding 1. A weight gradient is dense channels_last.
+// Each in two forms: tap by tap for any window, and Winograd's F(Height × Width, 3×3) for 3×3 windows that keep the
+// map's size. A weight gradient is dense channels_last.
 template <typename T>
 struct Direct {
   static void forward(const Map<T>& x, const Filter& filter, const Output<T>& out);

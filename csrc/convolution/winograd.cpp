@@ -11,6 +11,21 @@ namespace {
 // The transform back magnifies the rounding of the sums, and a sum of short slices has less of it.
 constexpr int64_t kFloatSlice = 32;
 
+// The tiles of a batch of maps, in the order of their first pixels.
+struct Grid {
+  int64_t batch, dilation;
+  Tiling down, across;
+
+  template <typename Tile>
+  static Grid of(const auto& map, int64_t dilation) {
+    return {map.batch, dilation, {map.height, Tile::kHeight, dilation}, {map.width, Tile::kWidth, dilation}};
+  }
+  int64_t tiles() const { return batch * down.count() * across.count(); }
+  Cursor at(int64_t tile) const { return {tile, down.count(), across.count()}; }
+  int64_t top(const Cursor& at) const { return down.first(at.y); }
+  int64_t left(const Cursor& at) const { return across.first(at.x); }
+};
+
 // A tile's own pixels in a map, with a border around them.
 template <typename T, typename Tile, int Border>
 struct Patch {
@@ -18,15 +33,15 @@ struct Patch {
   const T* pixels[kHeight][kWidth];
   int64_t ahead;  // from a pixel to its like in a later tile, which is fetched meanwhile
 
-  GAZEOPS_INLINE void aim(const Map<T>& map, const Cursor& at, bool present = true) {
-    const int64_t top = at.y * Tile::kHeight - Border, left = at.x * Tile::kWidth - Border;
-    ahead = 2 * Tile::kWidth * map.channels;
+  GAZEOPS_INLINE void aim(const Map<T>& map, const Grid& grid, const Cursor& at, bool present = true) {
+    const int64_t step = grid.dilation, top = grid.top(at) - Border * step, left = grid.left(at) - Border * step;
+    ahead = std::max<int64_t>(2, step) * Tile::kWidth * map.channels;
 #pragma GCC unroll 1
     for (int r = 0; r < kHeight; ++r) {
-      const uint64_t width = present && map.holds(at.b, top + r, 0) ? map.width : 0;
-      const int64_t row = map.offset(at.b, top + r, left);
+      const uint64_t width = present && map.holds(at.b, top + r * step, 0) ? map.width : 0;
+      const int64_t row = map.offset(at.b, top + r * step, left);
       for (int c = 0; c < kWidth; ++c) {
-        pixels[r][c] = uint64_t(left + c) < width ? map.data + row + c * map.channels : map.zeros;
+        pixels[r][c] = uint64_t(left + c * step) < width ? map.data + row + c * step * map.channels : map.zeros;
       }
     }
   }
@@ -125,10 +140,10 @@ class Pass {
   // Fills rows of [plane][slice][rows][word].
   GAZEOPS_STAGE void transform_tiles(Range tiles, Word* inputs, int64_t rows) const {
     const int64_t depth = depth_, slice = slice_, plane_size = input_plane(rows);
-    Cursor at(tiles.first, down_, across_);
+    Cursor at = grid_.at(tiles.first);
     for (int64_t i = 0; i < tiles.count; ++i, at.advance()) {
       Patch<T, Tile, 1> patch;
-      patch.aim(source_, at);
+      patch.aim(source_, grid_, at);
       for (int64_t d = 0; d < depth; d += kLanes) {
         const int64_t word = d & (slice - 1);
         put_planes<T, Tile, false>(inputs + (d - word) * rows + i * slice + word, plane_size,
@@ -192,7 +207,7 @@ class Pass {
   GAZEOPS_STAGE void transform_back(const float* sums, Range tiles, int64_t group) const {
     const Output<T> out = out_;
     const int64_t plane_size = sum_plane(tiles.count);
-    Cursor at(tiles.first, down_, across_);
+    Cursor at = grid_.at(tiles.first);
     for (int64_t i = 0; i < tiles.count && at.b < out.map.batch; ++i, at.advance()) {
       Vec pixels[Tile::kHeight][Tile::kWidth][kPanels][kVectors];
 #pragma GCC unroll 1
@@ -201,13 +216,13 @@ class Pass {
         Tile::planes_to_outputs([&](int r, int c) { return load(sum + Tile::plane(r, c) * plane_size); },
                                 [&](int r, int c, Vec v) { pixels[r][c][j / kVectors][j % kVectors] = v; });
       }
-      const int64_t top = at.y * Tile::kHeight, height = std::min<int64_t>(Tile::kHeight, out.map.height - top);
-      const int64_t left = at.x * Tile::kWidth, width = std::min<int64_t>(Tile::kWidth, out.map.width - left);
+      const int64_t step = grid_.dilation, top = grid_.top(at), left = grid_.left(at);
+      const int64_t height = grid_.down.inside(top), width = grid_.across.inside(left);
 #pragma GCC unroll 1
       for (int r = 0; r < height; ++r) {
 #pragma GCC unroll 1
         for (int c = 0; c < width; ++c) {
-          const int64_t offset = out.map.offset(at.b, top + r, left + c);
+          const int64_t offset = out.map.offset(at.b, top + r * step, left + c * step);
           prefetch(out, offset + 2 * Tile::kWidth * out.map.channels + group * kChannelStep, kChannelStep);
 #pragma GCC unroll 1
           for (int p = 0; p < kPanels; ++p) emit(out, offset, group * kChannelStep + p * kPanel, pixels[r][c][p]);
@@ -220,8 +235,8 @@ class Pass {
   const Filter filter_;
   const Output<T> out_;
   const bool backward_;
-  const int64_t down_ = ceil_div(source_.height, Tile::kHeight), across_ = ceil_div(source_.width, Tile::kWidth);
-  const int64_t steps_ = ceil_div(source_.batch * down_ * across_, kRows), groups_ = out_.map.channels / kChannelStep;
+  const Grid grid_ = Grid::of<Tile>(source_, filter_.dilation);
+  const int64_t steps_ = ceil_div(grid_.tiles(), kRows), groups_ = out_.map.channels / kChannelStep;
   const int64_t depth_ = source_.channels / kPerWord<T>;
   const int64_t slice_ = std::gcd(depth_, kPerWord<T> > 1 ? 128 : kFloatSlice);  // words that are summed at a time
   const int64_t weight_plane_ = depth_ * kPanel + kSkew, group_size_ = kPanels * kPlanes * weight_plane_;
@@ -233,17 +248,16 @@ struct Tiles {
   static constexpr int kPlanes = Tile::kPlanes, kPixels = Tile::kHeight * Tile::kWidth;
   static constexpr int64_t kBlock = 128, kDepth = kPerWord<T> > 1 ? 64 : kFloatSlice;
   Map<T> grad, x;
+  Grid grid;
 
-  int64_t down() const { return ceil_div(x.height, Tile::kHeight); }
-  int64_t across() const { return ceil_div(x.width, Tile::kWidth); }
-  int64_t items() const { return x.batch * down() * across(); }
+  int64_t items() const { return grid.tiles(); }
   int64_t columns() const { return x.channels; }
 
   // Where an item's pixels that earlier items have not read begin, in `grad` and in `x`.
   std::pair<int64_t, int64_t> offsets(int64_t item) const {
-    const Cursor at(item, down(), across());
-    const int64_t bottom = (at.y + 1) * Tile::kHeight, left = at.x * Tile::kWidth;
-    return {grad.offset(at.b, bottom - 1, left), x.offset(at.b, bottom, left)};
+    const Cursor at = grid.at(item);
+    const int64_t bottom = grid.top(at) + Tile::kHeight * grid.dilation, left = grid.left(at);
+    return {grad.offset(at.b, bottom - grid.dilation, left), x.offset(at.b, bottom, left)};
   }
 
   void pack(Range items, const Panels& grads, const Panels& inputs) const {
@@ -253,10 +267,12 @@ struct Tiles {
 
   template <int Border>
   GAZEOPS_STAGE void pack_map(const Map<T> map, Range items, const Panels to) const {
-    Cursor at(items.first, down(), across());
+    Cursor at = grid.at(items.first);
     for (int64_t d = 0; d * kPerWord<T> < items.count; ++d) {
       Patch<T, Tile, Border> patches[kPerWord<T>];
-      for (int h = 0; h < kPerWord<T>; ++h, at.advance()) patches[h].aim(map, at, d * kPerWord<T> + h < items.count);
+      for (int h = 0; h < kPerWord<T>; ++h, at.advance()) {
+        patches[h].aim(map, grid, at, d * kPerWord<T> + h < items.count);
+      }
       for (int64_t i = 0; i < to.columns.count; i += kLanes) {
         put_planes<T, Tile, true>(to.at(0, d, i), to.plane_size,
                                   [&](int h, const auto& put) { patches[h].transform(to.columns.first + i, put); });
@@ -287,7 +303,8 @@ void Winograd<T, Height, Width>::input_gradient(const Map<T>& grad, const Filter
 template <typename T, int Height, int Width>
 void Winograd<T, Height, Width>::weight_gradient(const Map<T>& grad, const Map<T>& x, const Window& window,
                                                  float* out) {
-  sum_outer_products<T>(Tiles<T, Tile<Height, Width>>{grad, x}, window, out);
+  using Shape = Tile<Height, Width>;
+  sum_outer_products<T>(Tiles<T, Shape>{grad, x, Grid::of<Shape>(x, window.dilation)}, window, out);
 }
 
 template struct Winograd<float, 2, 4>;

@@ -9,28 +9,30 @@ from gazeops.ops.convolution import CONVOLUTION, convolution_norm_act, kernel_dt
 from tests.ops.harness import assert_accurate, channels_last, results
 from tests.threads import using_threads
 
-# batch, ins, outs, height, width, window, stride, padding
+# batch, ins, outs, height, width, window, stride, padding, dilation
 DIRECT = [
-    (1, 64, 64, 1, 1, (1, 1), 1, 0),
-    (3, 128, 320, 11, 17, (1, 1), 1, 0),
-    (2, 320, 64, 7, 6, (1, 1), 2, 0),
-    (2, 64, 128, 5, 4, (3, 3), 1, 1),
-    (1, 192, 64, 9, 8, (3, 3), 2, 1),
-    (2, 64, 64, 8, 11, (2, 5), 3, 3),
+    (1, 64, 64, 1, 1, (1, 1), 1, 0, 1),
+    (3, 128, 320, 11, 17, (1, 1), 1, 0, 1),
+    (2, 320, 64, 7, 6, (1, 1), 2, 0, 1),
+    (2, 64, 128, 5, 4, (3, 3), 1, 1, 1),
+    (1, 192, 64, 9, 8, (3, 3), 2, 1, 1),
+    (2, 64, 64, 8, 11, (2, 5), 3, 3, 1),
+    (2, 64, 64, 13, 11, (3, 2), 2, 1, 3),
 ]
 WINOGRAD = [
-    (3, 64, 64, 21, 19, (3, 3), 1, 1),
-    (1, 192, 320, 22, 16, (3, 3), 1, 1),
-    (2, 64, 128, 1, 801, (3, 3), 1, 1),
+    (3, 64, 64, 21, 19, (3, 3), 1, 1, 1),
+    (1, 192, 320, 22, 16, (3, 3), 1, 1, 1),
+    (2, 64, 128, 1, 801, (3, 3), 1, 1, 1),
+    (2, 64, 128, 25, 19, (3, 3), 1, 2, 2),
 ]
 each_dtype = pytest.mark.parametrize("dtype", kernel_dtypes(), ids=str)
 
 
-def problem(batch, ins, outs, height, width, window, stride, padding, dtype=torch.float32):
+def problem(batch, ins, outs, height, width, window, stride, padding, dilation, dtype=torch.float32):
     torch.manual_seed(0)
     x = channels_last(torch.randn(batch, ins, height, width).relu()).to(dtype)
     weight = channels_last(torch.randn(outs, ins, *window) / (ins * window[0] * window[1]) ** 0.5)
-    return lambda *inputs: CONVOLUTION(*inputs, stride, padding), [x, weight, torch.randn(outs)]
+    return lambda *inputs: CONVOLUTION(*inputs, stride, padding, dilation), [x, weight, torch.randn(outs)]
 
 
 @pytest.fixture
@@ -78,14 +80,14 @@ def test_the_norm_residual_and_relu_are_folded_in(sizes, dtype, extras):
     _, (x, weight, bias) = problem(*sizes, dtype)
     scale, shift, mean = torch.randn(3, len(bias))
     var, bias = torch.rand(len(bias)) + 0.5, bias if extras else None
-    residual = torch.randn(F.conv2d(x.float(), weight, bias, *sizes[-2:]).shape).to(dtype) if extras else None
+    residual = torch.randn(F.conv2d(x.float(), weight, bias, *sizes[-3:]).shape).to(dtype) if extras else None
 
     def plain(maps, norm):
-        out = F.conv2d(x.to(maps), weight.to(maps), bias.to(maps) if extras else None, *sizes[-2:])
+        out = F.conv2d(x.to(maps), weight.to(maps), bias.to(maps) if extras else None, *sizes[-3:])
         out = F.batch_norm(out, *(t.to(norm) for t in (mean, var, scale, shift)), eps=0.1)
         return (out + residual).relu() if extras else out
 
-    found = convolution_norm_act(x, weight, bias, *sizes[-2:], scale, shift, mean, var, 0.1, residual, extras)
+    found = convolution_norm_act(x, weight, bias, *sizes[-3:], scale, shift, mean, var, 0.1, residual, extras)
     expected, exact = plain(dtype, torch.float32), plain(torch.float64, torch.float64)
     check_tensor("the output", found, expected, exact, False, size_of([x]))
 
@@ -93,10 +95,14 @@ def test_the_norm_residual_and_relu_are_folded_in(sizes, dtype, extras):
 def test_wrong_parameters_are_named():
     _, (x, weight, bias) = problem(*DIRECT[3])
     with pytest.raises(ValueError, match="weight must have shape"):
-        CONVOLUTION(x, weight[:, :32], bias, 1, 1)
+        CONVOLUTION(x, weight[:, :32], bias, 1, 1, 1)
     with pytest.raises(ValueError, match="bias must have shape"):
-        CONVOLUTION(x, weight, bias[:3], 1, 1)
+        CONVOLUTION(x, weight, bias[:3], 1, 1, 1)
     with pytest.raises(ValueError, match="cannot slide"):
-        CONVOLUTION(x[..., :2], weight, bias, 1, 0)
+        CONVOLUTION(x[..., :2], weight, bias, 1, 0, 1)
+    with pytest.raises(ValueError, match=r"cannot slide .* dilation 3"):
+        CONVOLUTION(x, weight, bias, 1, 1, 3)
+    with pytest.raises(ValueError, match="dilation must be at least 1"):
+        torch.ops.gazeops.convolution(x, weight, bias, 1, 1, 0)
     with pytest.raises(RuntimeError, match="multiples of 64"):
-        CONVOLUTION(x, weight[:8], bias[:8], 1, 1)
+        CONVOLUTION(x, weight[:8], bias[:8], 1, 1, 1)

@@ -26,6 +26,11 @@ class Sizes(NamedTuple):
     window: int = 3
     stride: int = 1
     padding: int = 1
+    dilation: int = 1
+
+    @property
+    def steps(self):
+        return self.stride, self.padding, self.dilation
 
 
 DIRECT = {
@@ -35,12 +40,16 @@ DIRECT = {
     "pixels that no tap reaches": Sizes(3, 192, 128, 13, 10, 1, 2, 0),
     "blocks that end within a tap": Sizes(2, 192, 64, 15, 12, 3, 2, 1),
     "too few tiles": Sizes(1, 128, 64, 3, 2),
+    "dilated and strided": Sizes(2, 64, 64, 15, 12, 3, 2, 2, 2),
+    "dilated past the map": Sizes(2, 64, 64, 9, 11, 3, 1, 12, 12),
 }
 WINOGRAD = {
     "ragged tiles": Sizes(3, 64, 64, 21, 19),
     "fewer tiles than channels": Sizes(1, 192, 320, 13, 11),
     "maps smaller than a tile": Sizes(101, 64, 128, 2, 3),
     "more tiles than channels": Sizes(1, 256, 128, 27, 26),
+    "dilated": Sizes(2, 64, 128, 25, 25, 3, 1, 4, 4),
+    "dilated, with grids of two sizes": Sizes(3, 64, 64, 16, 23, 3, 1, 3, 3),
 }
 CASES = DIRECT | WINOGRAD
 
@@ -56,27 +65,28 @@ def problem(sizes, dtype, density=0.5):
 
     x = random(sizes.batch, sizes.ins, sizes.height, sizes.width, density=density).abs().to(dtype)
     weight = random(sizes.outs, sizes.ins, sizes.window, sizes.window)
-    sides = [(n + 2 * sizes.padding - sizes.window) // sizes.stride + 1 for n in x.shape[2:]]
+    reach = (sizes.window - 1) * sizes.dilation + 1
+    sides = [(n + 2 * sizes.padding - reach) // sizes.stride + 1 for n in x.shape[2:]]
     grad = random(sizes.batch, sizes.outs, *sides, density=2 * density).to(dtype)
 
     def plain(maps, weights):
         leaves = x.to(maps).detach().requires_grad_(), weight.to(weights).detach().requires_grad_()
-        out = F.conv2d(leaves[0], leaves[1].to(maps), None, sizes.stride, sizes.padding)
+        out = F.conv2d(leaves[0], leaves[1].to(maps), None, *sizes.steps)
         return out.detach(), *torch.autograd.grad(out, leaves, grad.to(maps))
 
     return (x, weight, grad), plain(dtype, torch.float32), plain(torch.float64, torch.float64)
 
 
-def run_kernels(x, weight, grad, stride, padding):
+def run_kernels(x, weight, grad, *steps):
     """The three results. Each is written amid NaN, which shows an element skipped or a write outside."""
     frames = [t.new_full((t.numel() + 2048,), torch.nan) for t in (grad, x, weight)]
     out, x_grad, weight_grad = (
         frame.as_strided(t.shape, t.stride(), 1024)
         for frame, t in zip(frames, (grad, x, weight), strict=True)
     )
-    KERNELS.convolution(x, weight, None, stride, padding, None, None, None, None, 0.0, None, False, out)
-    KERNELS.convolution_input_gradient(grad, weight, stride, padding, x_grad)
-    KERNELS.convolution_weight_gradient(grad, x, stride, padding, weight_grad)
+    KERNELS.convolution(x, weight, None, *steps, None, None, None, None, 0.0, None, False, out)
+    KERNELS.convolution_input_gradient(grad, weight, *steps, x_grad)
+    KERNELS.convolution_weight_gradient(grad, x, *steps, weight_grad)
     assert all(frame[:1024].isnan().all() and frame[-1024:].isnan().all() for frame in frames)
     return out, x_grad, weight_grad
 
@@ -94,7 +104,7 @@ def test_any_number_of_threads(case, dtype):
     runs = []
     for threads in (1, 3, 64):
         with using_threads(threads):
-            found, again = (run_kernels(*inputs, sizes.stride, sizes.padding) for _ in range(2))
+            found, again = (run_kernels(*inputs, *sizes.steps) for _ in range(2))
         assert_within_the_rule(found, inputs, plain, exact)
         assert all(map(torch.equal, found, again))
         runs.append(found)
@@ -107,8 +117,12 @@ def test_any_number_of_threads(case, dtype):
 def test_the_cases_reach_their_methods(case, dtype):
     # A map that comes padded is taken tap by tap, which rounds differently from Winograd's method.
     (x, weight, grad), _, _ = problem(CASES[case], dtype)
-    padded = F.pad(x, (1, 1, 1, 1)).contiguous(memory_format=torch.channels_last)
-    same = torch.equal(run_kernels(x, weight, grad, 1, 1)[0], run_kernels(padded, weight, grad, 1, 0)[0])
+    dilation = CASES[case].dilation
+    padded = F.pad(x, [dilation] * 4).contiguous(memory_format=torch.channels_last)
+    same = torch.equal(
+        run_kernels(x, weight, grad, 1, dilation, dilation)[0],
+        run_kernels(padded, weight, grad, 1, 0, dilation)[0],
+    )
     assert same == (case in DIRECT)
 
 
@@ -117,4 +131,4 @@ def test_the_cases_reach_their_methods(case, dtype):
 def test_winograd_keeps_to_the_rule_on_sparse_maps(density, dtype):
     # Zeros shorten PyTorch's sums, but the transforms fill them in. Tiles of 4×4 fail here.
     inputs, plain, exact = problem(Sizes(2, 128, 64, 28, 28), dtype, density)
-    assert_within_the_rule(run_kernels(*inputs, 1, 1), inputs, plain, exact)
+    assert_within_the_rule(run_kernels(*inputs, 1, 1, 1), inputs, plain, exact)

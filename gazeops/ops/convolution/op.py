@@ -27,32 +27,42 @@ def kernel_dtypes() -> tuple[torch.dtype, ...]:
     return (torch.float32, torch.bfloat16) if has_bfloat16 else (torch.float32,)
 
 
-def _output_shape(x: Tensor, weight: Tensor, stride: int, padding: int) -> tuple[int, ...]:
+def _output_shape(x: Tensor, weight: Tensor, stride: int, padding: int, dilation: int) -> tuple[int, ...]:
     (batch, _, height, width), (outs, _, rows, columns) = x.shape, weight.shape
     return (
         batch,
         outs,
-        (height + 2 * padding - rows) // stride + 1,
-        (width + 2 * padding - columns) // stride + 1,
+        (height + 2 * padding - (rows - 1) * dilation - 1) // stride + 1,
+        (width + 2 * padding - (columns - 1) * dilation - 1) // stride + 1,
     )
 
 
 class _Convolution(Op):
-    schema = "convolution(Tensor x, Tensor weight, Tensor? bias, int stride, int padding) -> Tensor"
+    schema = (
+        "convolution(Tensor x, Tensor weight, Tensor? bias, int stride, int padding, int dilation) -> Tensor"
+    )
     peer_is_a_library = True
     reference = staticmethod(reference.convolution)
 
-    def check(self, x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int) -> None:
+    def check(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int
+    ) -> None:
         check_leading("x", x, "B, C, H, W")
         check_leading("weight", weight, "outs, C, height, width")
         outs, _, rows, columns = weight.shape
         check_matches("weight", weight, (outs, x.shape[1], rows, columns), "x", x, dtype=False)
         if bias is not None:
             check_matches("bias", bias, (outs,), "weight", weight)
-        if stride < 1 or padding < 0 or x.shape[2] + 2 * padding < rows or x.shape[3] + 2 * padding < columns:
+        if stride < 1 or padding < 0 or dilation < 1:
+            raise ValueError(
+                "stride and dilation must be at least 1, and padding at least 0; "
+                f"got stride {stride}, dilation {dilation} and padding {padding}"
+            )
+        _, _, height, width = _output_shape(x, weight, stride, padding, dilation)
+        if height < 1 or width < 1:
             raise ValueError(
                 f"weight {list(weight.shape)} cannot slide over x {list(x.shape)} "
-                f"with stride {stride} and padding {padding}"
+                f"with stride {stride}, padding {padding} and dilation {dilation}"
             )
 
     def unsupported(self, x: Tensor, weight: Tensor, *_: Any) -> str | None:
@@ -66,65 +76,55 @@ class _Convolution(Op):
         (batch, _, height, width), (_, _, rows, columns) = x.shape, weight.shape
         return rules.convolution(x.dtype, batch * height * width, rows * columns)
 
-    def allocate(self, x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int) -> Tensor:
-        return empty_channels_last(x, _output_shape(x, weight, stride, padding))
+    def allocate(self, x: Tensor, weight: Tensor, bias: Tensor | None, *steps: int) -> Tensor:
+        return empty_channels_last(x, _output_shape(x, weight, *steps))
 
-    def launch(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int, out: Tensor
-    ) -> None:
+    def launch(self, *arguments: Any) -> None:
+        *inputs, out = arguments
         no_norm = None, None, None, None, 0.0
-        kernels.compiled().convolution(x, weight, bias, stride, padding, *no_norm, None, False, out)
+        kernels.compiled().convolution(*inputs, *no_norm, None, False, out)
 
     def backward(
-        self,
-        needs: Needs,
-        grad: Tensor,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        stride: int,
-        padding: int,
+        self, needs: Needs, grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *steps: int
     ) -> Gradients:
-        x_needs, weight_needs, bias_needs, _, _ = needs
+        x_needs, weight_needs, bias_needs, *_ = needs
         # Once for both kernels, where the gradient comes in another layout.
         grad = grad.contiguous(memory_format=torch.channels_last)
         return (
-            _input_gradient(grad, x, weight, stride, padding) if x_needs else None,
-            _weight_gradient(grad, x, weight, stride, padding) if weight_needs else None,
+            _input_gradient(grad, x, weight, *steps) if x_needs else None,
+            _weight_gradient(grad, x, weight, *steps) if weight_needs else None,
             grad.sum((0, 2, 3)) if bias_needs else None,
         )
 
 
 CONVOLUTION = _Convolution()
 
-_GRADIENT = "(Tensor grad, Tensor x, Tensor weight, int stride, int padding) -> Tensor"
+_GRADIENT = "(Tensor grad, Tensor x, Tensor weight, int stride, int padding, int dilation) -> Tensor"
 _input_gradient = Kernel(
     f"convolution_input_gradient{_GRADIENT}",
     allocate=lambda grad, x, *_: empty_channels_last(x, x.shape),
-    launch=lambda grad, x, weight, stride, padding, out: kernels.compiled().convolution_input_gradient(
-        grad, weight, stride, padding, out
+    launch=lambda grad, x, weight, *later: kernels.compiled().convolution_input_gradient(
+        grad, weight, *later
     ),
 )
 _weight_gradient = Kernel(
     f"convolution_weight_gradient{_GRADIENT}",
     allocate=lambda grad, x, weight, *_: empty_channels_last(weight, weight.shape),
-    launch=lambda grad, x, weight, stride, padding, out: kernels.compiled().convolution_weight_gradient(
-        grad, x, stride, padding, out
-    ),
+    launch=lambda grad, x, weight, *later: kernels.compiled().convolution_weight_gradient(grad, x, *later),
 )
 
 
 def _allocate_with_norm(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int, *_: Any
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int, *_: Any
 ) -> Tensor:
-    CONVOLUTION.check_for_kernel(x, weight, bias, stride, padding)
-    return CONVOLUTION.allocate(x, weight, bias, stride, padding)
+    CONVOLUTION.check_for_kernel(x, weight, bias, stride, padding, dilation)
+    return CONVOLUTION.allocate(x, weight, bias, stride, padding, dilation)
 
 
 # For inference: relu(batch_norm(convolution(x)) + residual) in one pass. The running statistics are
 # folded into the sums at each call, so there are no folded weights to go stale.
 convolution_norm_act = Kernel(
-    "convolution_norm_act(Tensor x, Tensor weight, Tensor? bias, int stride, int padding, "
+    "convolution_norm_act(Tensor x, Tensor weight, Tensor? bias, int stride, int padding, int dilation, "
     "Tensor norm_weight, Tensor norm_bias, Tensor mean, Tensor var, float eps, Tensor? residual, "
     "bool relu) -> Tensor",
     allocate=_allocate_with_norm,
@@ -132,11 +132,13 @@ convolution_norm_act = Kernel(
 )
 
 
-def kernel_inputs(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int) -> Any:
+def kernel_inputs(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int = 1
+) -> Any:
     """The op's inputs after autocast, or None if this convolution is better left to PyTorch."""
     if not x.is_cpu or x.dim() != 4 or not is_channels_last(x):
         return None
-    inputs = *autocast(x), weight, bias, stride, padding
+    inputs = *autocast(x), weight, bias, stride, padding, dilation
     return inputs if CONVOLUTION.takes(*inputs) else None
 
 

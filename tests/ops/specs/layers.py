@@ -45,13 +45,13 @@ NORM_SIZES = [(2, 16, 3, 5), (2, 48, 1, 1), (1, 64, 37, 29), (3, 512, 5, 7)]
 
 SPECS = [
     Spec(
-        lambda x: CONVOLUTION(x, *like(x, FILTER, BIAS), 2, 1),
+        lambda x: CONVOLUTION(x, *like(x, FILTER, BIAS), 2, 1, 1),
         CONVOLUTION,
         lambda x: convolution(x, *like(x, FILTER, BIAS), 2, 1),
         ("x",),
         lambda b, h, w: [(b, 64, h, w)],
         [(2, 2, 3), (1, 1, 1), (3, 1, 13), (2, 30, 21)],
-        constants=(FILTER, BIAS[:64], 2, 1),
+        constants=(FILTER, BIAS[:64], 2, 1, 1),
         cpu_dtypes=kernel_dtypes(),
     ),
     Spec(
