@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gazeops.report.page import Table
+from gazeops.report.page import Table, printable
 
 ERROR = "mean_angular_error_deg"
 
@@ -39,8 +39,7 @@ def result_tables(results: Mapping[str, Any]) -> dict[str, Table]:
 
 
 def _by_name(kind: str, groups: Mapping[str, Any]) -> Table:
-    # Names come from users' files, and a control character in one could drive the terminal.
-    rows = [(name if name.isprintable() else repr(name), *_count_and_error(g)) for name, g in groups.items()]
+    rows = [(printable(name), *_count_and_error(group)) for name, group in groups.items()]
     return Table((kind, "Faces", "Error"), rows)
 
 

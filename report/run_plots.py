@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gazeops.report.page import figure_png, new_figure
+from gazeops.report.page import figure_png, new_figure, plot_label
 
 CURVES = {"loss": "Training loss", "val_error_deg": "Validation error (°)"}
 
@@ -21,9 +21,8 @@ def learning_curves(histories: Mapping[str, Sequence[Mapping[str, Any]]]) -> byt
         axes.locator_params("x", integer=True)
         axes.grid(alpha=0.3)
     if 1 < len(histories) <= 20:
-        legend = figure.legend(figure.axes[0].lines, histories, loc="outside right upper", fontsize="x-small")
-        for text in legend.get_texts():
-            text.set_parse_math(False)  # a person's name may hold dollar signs
+        names = [plot_label(name) for name in histories]
+        figure.legend(figure.axes[0].lines, names, loc="outside right upper", fontsize="x-small")
     return figure_png(figure)
 
 
@@ -37,16 +36,4 @@ def error_plot(labels_deg: np.ndarray, predicted_deg: np.ndarray, errors_deg: np
         axes.plot(labels_deg[:, index], predicted_deg[:, index], ".", markersize=3, alpha=0.5)
         axes.axline((0, 0), slope=1, color="grey", linewidth=0.8)
         axes.set(xlabel="Label (°)", ylabel="Prediction (°)", title=name)
-    return figure_png(figure)
-
-
-def feature_map_plot(faces: np.ndarray, maps: Mapping[str, np.ndarray]) -> bytes:
-    """A row for each [H, W, 3] face, with its [h, w] map from each named layer beside it."""
-    figure = new_figure(1.6 * (1 + len(maps)), 1.6 * len(faces) + 0.3)
-    grid = figure.subplots(len(faces), 1 + len(maps), squeeze=False)
-    for column, (name, images) in zip(grid.T, {"face": faces, **maps}.items(), strict=True):
-        column[0].set_title(name, fontsize="medium")
-        for axes, image in zip(column, images, strict=True):
-            axes.imshow(image, cmap="inferno", interpolation="bilinear")
-            axes.set_axis_off()
     return figure_png(figure)
