@@ -2,7 +2,6 @@
 
 import json
 import os
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,36 +11,47 @@ import typer
 from gazeops.errors import InputError
 
 MAX_TABLE_ROWS = 20
-Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
 DATA_HELP = "A data set's folder, a CSV table, or 'generated' for drawn faces."
+
+# `gazeops sweep` takes these flags too.
+Model = Annotated[str | None, typer.Option(help="spmcca, cta, l2cs, or your own as package.module:factory.")]
+Recipe = Annotated[
+    str | None,
+    typer.Option(
+        help="A TOML file of settings, or spmcca-gaze360, spmcca-rtgene, cta-gaze360, cta-mpiifacegaze "
+        "or l2cs-gaze360. Flags override it."
+    ),
+]
+Data = Annotated[str | None, typer.Option(help=DATA_HELP)]
+ImageSize = Annotated[int | None, typer.Option(help="Pixels. Default: 448; CTA-Net and your own model: 224.")]
+Epochs = Annotated[int | None, typer.Option(help="Default: 20.")]
+BatchSize = Annotated[int | None, typer.Option(help="Images per step, in all processes. Default: 16.")]
+Lr = Annotated[float | None, typer.Option(help="Adam's peak rate. Default: 2e-4; CTA-Net: 1e-4.")]
+Seed = Annotated[int | None, typer.Option(help="Default: 0.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
+Init = Annotated[str | None, typer.Option(help="Start from this checkpoint, ours or L2CS-Net's.")]
+Fold = Annotated[str | None, typer.Option(help="Only this fold: its number, from 0, or its name.")]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Any setting or model option; may be repeated."),
+]
 
 
 def train(
     out: Annotated[Path, typer.Option(help="The run's folder.")],
-    model: Annotated[str | None, typer.Option(help="spmcca, cta or l2cs.")] = None,
-    recipe: Annotated[
-        str | None,
-        typer.Option(
-            help="A TOML file of settings, or spmcca-gaze360, spmcca-rtgene, cta-gaze360, cta-mpiifacegaze "
-            "or l2cs-gaze360. Flags override it."
-        ),
-    ] = None,
-    data: Annotated[str | None, typer.Option(help=DATA_HELP)] = None,
-    image_size: Annotated[int | None, typer.Option(help="Pixels. Default: 448; CTA-Net: 224.")] = None,
-    epochs: Annotated[int | None, typer.Option(help="Default: 20.")] = None,
-    batch_size: Annotated[
-        int | None, typer.Option(help="Images per step, in all processes. Default: 16.")
-    ] = None,
-    lr: Annotated[float | None, typer.Option(help="Adam's peak rate. Default: 2e-4; CTA-Net: 1e-4.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Default: 0.")] = None,
+    model: Model = None,
+    recipe: Recipe = None,
+    data: Data = None,
+    image_size: ImageSize = None,
+    epochs: Epochs = None,
+    batch_size: BatchSize = None,
+    lr: Lr = None,
+    seed: Seed = None,
     device: Device = None,
-    init: Annotated[str | None, typer.Option(help="Start from this checkpoint, ours or L2CS-Net's.")] = None,
-    fold: Annotated[str | None, typer.Option(help="Only this fold: its number, from 0, or its name.")] = None,
+    init: Init = None,
+    fold: Fold = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
-    assignments: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Any setting or model option; may be repeated."),
-    ] = None,
+    assignments: Assignments = None,
 ) -> None:
     """Train a gaze model, test it and write a report."""
     from gazeops.train.allocator import keep_freed_memory
@@ -50,17 +60,9 @@ def train(
     from gazeops.train.signals import Stopped
 
     keep_freed_memory()
-    flags: dict[str, Any] = {
-        "model": model,
-        "data": data,
-        "image_size": image_size,
-        "epochs": epochs,
-        "batch_size": batch_size,
-    }
-    flags |= {"lr": lr, "seed": seed, "init": init, "fold": fold}
+    flags = {"model": model, "data": data, "image_size": image_size, "epochs": epochs, "batch_size": batch_size}
     given = read_recipe(recipe) if recipe else {}
-    given |= {key: value for key, value in flags.items() if value is not None}
-    given |= _parse_assignments(assignments or [])
+    given |= given_settings(assignments, **flags, lr=lr, seed=seed, init=init, fold=fold)
     try:
         results = train_with(out, given, resume, device, quiet=False)
     except Stopped as stop:
@@ -73,7 +75,7 @@ def train(
 
 def evaluate(
     checkpoint: Annotated[
-        Path, typer.Argument(help="A model file, a run's folder or an L2CS-Net checkpoint.")
+        Path, typer.Argument(help="A run's folder, a model file (ours, L2CS-Net's or .onnx), or hf://OWNER/REPO/FILE.")
     ],
     data: Annotated[str, typer.Option(help=DATA_HELP)],
     split: Annotated[str, typer.Option(help="test, val, or, with rows that trained, train or all.")] = "test",
@@ -96,6 +98,10 @@ def evaluate(
         bool,
         typer.Option("--cropped", help="Score the data's crops as they are, even if unlike the model's."),
     ] = False,
+    model: Annotated[
+        str | None, typer.Option(help="For a checkpoint of your own model: package.module:factory.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="A folder for the report and the table of faces.")] = None,
 ) -> None:
     """Measure a checkpoint's error on labelled data."""
     from gazeops.train import evaluation
@@ -103,32 +109,31 @@ def evaluate(
 
     keep_freed_memory()
     results = evaluation.evaluate(
-        checkpoint, data, split, fold, device, batch_size, precision, include_trained, cropped
+        checkpoint, data, split, fold, device, batch_size, precision, include_trained, cropped, model, out
     )
     if _is_first_process():
         _print_results(results)
         if json_file is not None:
             json_file.parent.mkdir(parents=True, exist_ok=True)
             json_file.write_text(json.dumps(results, indent=2) + "\n")
+        if out is not None:
+            print(f"Report: {out / 'report.html'}")
 
 
-def _parse_assignments(texts: list[str]) -> dict[str, Any]:
+def given_settings(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
+    """The flags that were given, overridden by `--set`."""
+    from gazeops.train.settings import parse_value
+
     values: dict[str, Any] = {}
-    for key, value in map(_parse_assignment, texts):
+    for text in assignments or []:
+        key, equals, typed = (part.strip() for part in text.partition("="))
+        if not equals:
+            raise InputError(f"--set needs KEY=VALUE; got {text!r}")
+        key, value = key.replace("-", "_"), parse_value(typed)
         if key in values and values[key] != value:
             raise InputError(f"--set gives {key} twice, as {values[key]!r} and as {value!r}; keep one")
         values[key] = value
-    return values
-
-
-def _parse_assignment(text: str) -> tuple[str, Any]:
-    key, equals, value = (part.strip() for part in text.partition("="))
-    if not equals:
-        raise InputError(f"--set needs KEY=VALUE; got {text!r}")
-    try:
-        return key.replace("-", "_"), tomllib.loads(f"value = {value}")["value"]
-    except tomllib.TOMLDecodeError:  # a bare word
-        return key.replace("-", "_"), value
+    return {key: value for key, value in flags.items() if value is not None} | values
 
 
 def _is_first_process() -> bool:

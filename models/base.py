@@ -8,20 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gazeops.models.framing import Framing
-from gazeops.models.options import ModelOptions
+from gazeops.models.options import InputOptions
 
 
 class GazeOutput(NamedTuple):
     angles: Tensor  # [B, 2] yaw and pitch in radians, float32
-    heads: Tensor  # for the loss: [B, 2, bins] logits, or [B, heads, 2] angles for CTA-Net
+    heads: Any  # for the loss: [B, 2, bins] logits, CTA-Net's [B, heads, 2] angles, or a user's whole output
 
 
 class GazeModel(nn.Module, ABC):
     """Call as `model(face[, left_eye, right_eye])`; see `gazeops.models.preprocess` for the inputs."""
 
-    needs_eyes: ClassVar[bool] = False
+    needs_eyes: bool = False
+    replayable: ClassVar[bool] = True  # as a CUDA graph
 
-    def __init__(self, name: str, options: ModelOptions) -> None:
+    def __init__(self, name: str, options: InputOptions) -> None:
         super().__init__()
         self.name = name
         self.options = options
@@ -32,9 +33,9 @@ class GazeModel(nn.Module, ABC):
     def loss(self, output: GazeOutput, angles: Tensor) -> Tensor:
         """The training loss against [B, 2] labels in radians."""
 
-    @abstractmethod
     def feature_maps(self, face: Tensor) -> dict[str, Tensor]:
         """The [B, C, H, W] maps that the network makes of a face, by name."""
+        return {}
 
     def trunks(self) -> list[nn.Module]:
         """The parts that can start from ImageNet weights."""

@@ -6,9 +6,10 @@ import json
 import os
 import warnings
 import zipfile
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -19,11 +20,15 @@ from gazeops.models.base import GazeModel
 from gazeops.models.create import create_model
 from gazeops.models.files import write_atomically
 from gazeops.models.framing import Framing
+from gazeops.models.hub import WHERE_TO_GET, locate
 from gazeops.models.l2cs_files import convert_l2cs
+from gazeops.models.options import InputOptions, OwnOptions, options_of
+from gazeops.models.own import HOW_TO_GIVE, Network, is_network
 
 FORMAT_VERSION = 2
 MODEL_FILE = "model.safetensors"
 METADATA_KEY = "gazeops"
+NOT_WHOLE = "does not hold a whole model"
 
 
 def save_model(model: GazeModel, path: str | os.PathLike[str]) -> None:
@@ -37,27 +42,67 @@ def save_model(model: GazeModel, path: str | os.PathLike[str]) -> None:
     write_checked(Path(path), description, model.state_dict())
 
 
-def load_model(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> GazeModel:
-    """Open a model file, a run's folder or an L2CS-Net checkpoint, in eval mode. No code in the file runs."""
-    file = Path(path) / MODEL_FILE if Path(path).is_dir() else Path(path)
-    description, state = _read(file)
+class Stored(NamedTuple):
+    """A checkpoint as it was read, before any network is built."""
+
+    file: Path
+    name: str
+    options: InputOptions
+    framing: Framing
+    origin: dict[str, Any]
+    weights: dict[str, Tensor]
+
+    def build(self, network: Network | None = None) -> GazeModel:
+        """The model, on the CPU. `network` is the user's code, for a checkpoint of their own model."""
+        is_own = isinstance(self.options, OwnOptions)
+        if is_own and not is_network(network):
+            raise InputError(f"{self.file} holds the weights of {self.name}, but never code; {HOW_TO_GIVE}")
+        if not is_own and network not in (None, self.name):
+            raise InputError(f"{self.file} holds {self.name}, which needs no `model`; leave that out")
+        try:
+            with torch.random.fork_rng(devices=[]):
+                model = create_model(self.name if network is None else network, False, **self.options.model_dump())
+            model.load_state_dict(self.weights)
+        except RuntimeError as error:
+            problem = "holds another network than the `model` given" if is_own else NOT_WHOLE
+            raise InputError(f"{self.file} {problem}: {str(error)[:400]}") from error
+        model.name, model.framing, model.origin = self.name, self.framing, dict(self.origin)
+        return model.eval()
+
+
+def load_model(
+    path: str | os.PathLike[str], device: str | torch.device = "cpu", model: Network | None = None
+) -> GazeModel:
+    """Open a model file, a run's folder or an L2CS-Net checkpoint, in eval mode. No code in the file runs.
+
+    A checkpoint of your own network needs `model`: the module, its factory or "package.module:factory".
+    The weights go into a copy, which is the result's `network`.
+    """
+    return read_model(path).build(model).to(device)
+
+
+def read_model(path: str | os.PathLike[str]) -> Stored:
+    file = locate(path)
+    file = file / MODEL_FILE if file.is_dir() else file
+    description, weights = _read(file)
     try:
-        model = create_model(description["model"], pretrained_trunk=False, **description["options"])
-        model.framing = Framing.of(description["framing"])
-        model.origin = dict(description.get("origin", {}))
-        # Format 1 does not say whether training had boxes, but only the public sets give these two traits.
-        is_public = model.framing.camera_normalised or model.framing.eye_aspect != 1
-        if description.get("format_version") == 1 and "data_digest" in model.origin and not is_public:
-            model.framing = dataclasses.replace(model.framing, cut="unknown")
-        model.load_state_dict(state)
-    except (InputError, KeyError, TypeError, RuntimeError) as error:
-        raise InputError(f"{file} does not hold a whole model: {str(error)[:400]}") from error
-    return model.to(device).eval()
+        options = options_of(description["model"]).of(description["options"])
+        framing, origin = Framing.of(description["framing"]), dict(description.get("origin", {}))
+    except (InputError, KeyError, TypeError) as error:
+        raise InputError(f"{file} {NOT_WHOLE}: {str(error)[:400]}") from error
+    # Format 1 does not say whether training had boxes, but only the public sets give these two traits.
+    is_public = framing.camera_normalised or framing.eye_aspect != 1
+    if description.get("format_version") == 1 and "data_digest" in origin and not is_public:
+        framing = dataclasses.replace(framing, cut="unknown")
+    return Stored(file, description["model"], options, framing, origin, weights)
 
 
 def write_checked(path: Path, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     """Write one of our safetensors files atomically, with its version and a checksum."""
     dense = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+    # safetensors refuses tensors that share memory, as a user's tied weights do.
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in dense.values())
+    dense = {key: x.clone() if users[x.untyped_storage().data_ptr()] > 1 else x for key, x in dense.items()}
     described = json.loads(
         json.dumps({"format_version": FORMAT_VERSION, **description})
     )  # as it will be read
@@ -122,8 +167,10 @@ def _check_archive(path: Path) -> None:
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if not path.is_file():
         folds = sorted(path.parent.glob(f"fold-*/{path.name}"))
-        hint = f"; each fold has its own, such as {folds[0].parent}" if folds else ""
+        hint = f"; each fold has its own, such as {folds[0].parent}" if folds else f". {WHERE_TO_GET}"
         raise InputError(f"there is no checkpoint at {path}{hint}")
+    if path.suffix.lower() in (".onnx", ".pt2"):
+        raise InputError(f"{path} is an exported file; only predict and eval take one, and only as .onnx")
     with path.open("rb") as file:
         if file.read(9)[8:] == b"{":  # safetensors: an 8-byte length, then JSON
             description, tensors = read_tensors(path)

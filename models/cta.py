@@ -13,6 +13,7 @@ from gazeops.models.options import CTAOptions
 from gazeops.models.preprocess import EyeInput, FaceInput
 from gazeops.models.resnet import ResNet
 from gazeops.models.shortcuts import conv_of_resized
+from gazeops.models.timm_trunk import TimmTrunk, create_trunk
 from gazeops.models.vit import PATCH, Encoder, ViT, timm_deit
 
 
@@ -37,13 +38,13 @@ class CTANet(GazeModel):
     def __init__(self, name: str, options: CTAOptions, pretrained: bool) -> None:
         super().__init__(name, options)
         width, grid = options.vit_width, round(options.image_size / PATCH)
-        self.map_size = _map_size(options)
         self.vit = ViT(timm_deit(options, pretrained, grid, grid))
         self.face_input = FaceInput(grid * PATCH)
         self.face_conv = Upsampling(width)
         self.eye_count = 1 if options.eye_fusion == "single" else 2
         self.eye_input = EyeInput(options.image_size, options.eye_resize)
-        self.trunk = ResNet(options, pretrained, options.trunk_layers, in_channels=1)
+        self.trunk = create_trunk(options, pretrained, options.trunk_layers, in_channels=1)
+        self.map_size = _map_size(self.trunk, options)
         self.eye_fusion = EYE_FUSIONS[options.eye_fusion](self.trunk.out_channels)
         self.eye_projection = nn.Conv2d(self.eye_count * self.trunk.out_channels, width, 1)
         self.aggregation = AGGREGATIONS[options.aggregation](width)
@@ -89,9 +90,10 @@ class SerialCTANet(GazeModel):
         super().__init__(name, options)
         self.face_input = FaceInput(options.image_size)
         self.eye_input = EyeInput(options.image_size, options.eye_resize)
-        self.trunk = ResNet(options, pretrained, options.trunk_layers)
+        self.trunk = create_trunk(options, pretrained, options.trunk_layers)
         self.projection = nn.Conv2d(self.trunk.out_channels, options.vit_width, 1)
-        self.vit = Encoder(timm_deit(options, pretrained, 3 * _map_size(options), _map_size(options)))
+        side = _map_size(self.trunk, options)
+        self.vit = Encoder(timm_deit(options, pretrained, 3 * side, side))
         self.head = Head(options.vit_width, 2)
 
     def forward(
@@ -106,9 +108,11 @@ class SerialCTANet(GazeModel):
         return (output.angles - angles).abs().mean()
 
     def feature_maps(self, face: Tensor) -> dict[str, Tensor]:
-        return dict(self.trunk.feature_maps(self.face_input(face)))
+        return dict(self.trunk.feature_maps(self.face_input(face))) if isinstance(self.trunk, ResNet) else {}
 
 
-def _map_size(options: CTAOptions) -> int:
-    """The side of the ResNet's output: the stem halves twice, and each later stage once."""
+def _map_size(trunk: ResNet | TimmTrunk, options: CTAOptions) -> int:
+    """The side of the trunk's output. A ResNet's stem halves twice, and each later stage once."""
+    if isinstance(trunk, TimmTrunk):
+        return trunk.side
     return math.ceil(options.image_size / 2 ** (options.trunk_layers + 1))

@@ -56,7 +56,7 @@ class EyeInput(nn.Module):
 
     def forward(self, left_eye: Tensor | None, right_eye: Tensor | None) -> Tensor:
         if left_eye is None or right_eye is None:
-            raise InputError("CTA-Net needs eye crops: call it as model(face, left_eye, right_eye)")
+            raise InputError("this model needs eye crops: call it as model(face, left_eye, right_eye)")
         return torch.cat([self._one(left_eye, "left_eye"), self._one(right_eye, "right_eye")])
 
     def _one(self, eye: Tensor, name: str) -> Tensor:

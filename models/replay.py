@@ -41,7 +41,7 @@ class Replayed:
     """
 
     def __init__(self, model: nn.Module, enabled: bool = True) -> None:
-        self.model, self.enabled = model, enabled
+        self.model, self.enabled = model, enabled and getattr(model, "replayable", True)
         self.forget()
 
     # The function is not stored: a method would make a cycle, and keep a finished run's graphs alive.

@@ -1,5 +1,7 @@
 """L2CS-Net, and SPMCCA-Net: the same with strip gates and multi-criss-cross attention in its trunk."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -8,7 +10,8 @@ from gazeops.models.layers import conv_norm_act
 from gazeops.models.losses import binned_loss, decode_bins
 from gazeops.models.options import L2CSOptions, SPMCCAOptions, StripPlaces
 from gazeops.models.preprocess import FaceInput
-from gazeops.models.resnet import STAGES, Block, ResNet
+from gazeops.models.resnet import STAGES, ResNet
+from gazeops.models.timm_trunk import TimmTrunk, create_trunk, follow
 from gazeops.nn import CrissCrossAttention, StripPoolGate
 
 
@@ -18,7 +21,7 @@ class L2CSNet(GazeModel):
     def __init__(self, name: str, options: L2CSOptions, pretrained: bool) -> None:
         super().__init__(name, options)
         self.face_input = FaceInput(options.image_size)
-        self.trunk = ResNet(options, pretrained)
+        self.trunk = create_trunk(options, pretrained)
         self.yaw_head = Head(self.trunk.out_channels, options.bins)
         self.pitch_head = Head(self.trunk.out_channels, options.bins)
 
@@ -34,16 +37,24 @@ class L2CSNet(GazeModel):
         return binned_loss(output.heads, output.angles, angles, o.bin_width_deg, o.regression, o.beta)
 
     def feature_maps(self, face: Tensor) -> dict[str, Tensor]:
-        return dict(self.trunk.feature_maps(self.face_input(face)))
+        return dict(self.trunk.feature_maps(self.face_input(face))) if isinstance(self.trunk, ResNet) else {}
 
 
 class SPMCCANet(L2CSNet):
     def __init__(self, name: str, options: SPMCCAOptions, pretrained: bool) -> None:
         super().__init__(name, options, pretrained)
-        for block in _gated_blocks(self.trunk, options.strip_places):
-            block.gate = StripPoolGate(block.gate_channels, relu=options.strip_relu)
-        if options.mcca_after != "none":
-            self.trunk.after[options.mcca_after] = MCCA(self.trunk.channels[options.mcca_after])
+        trunk, stage = self.trunk, options.mcca_after
+        for block in _gated_blocks(trunk, options.strip_places):
+            last = block.conv3 if hasattr(block, "conv3") else block.conv2
+            block.gate = StripPoolGate(last.in_channels, relu=options.strip_relu)
+            if isinstance(trunk, TimmTrunk):
+                follow(block.act2 if hasattr(block, "conv3") else block.act1, block.gate)
+        if stage == "none":
+            return
+        if isinstance(trunk, TimmTrunk):
+            trunk.add_after(stage, MCCA(trunk.channels_after(stage)))
+        else:
+            trunk.after[stage] = MCCA(trunk.channels[stage])
 
 
 class MCCA(nn.Module):
@@ -66,13 +77,14 @@ class MCCA(nn.Module):
         return conv_norm_act(self.conv2, self.bn2, attended, x, relu=False)
 
 
-def _gated_blocks(trunk: ResNet, places: StripPlaces) -> list[Block]:
+def _gated_blocks(trunk: ResNet | TimmTrunk, places: StripPlaces) -> list[Any]:
     """Table 6 of the paper. A: all of the last stage; B: the last block of each stage; C: every block."""
+    if places == "none":
+        return []
+    stages = trunk.stages() if isinstance(trunk, TimmTrunk) else [getattr(trunk, stage) for stage in STAGES]
     return [
         block
-        for stage in STAGES
-        for block in getattr(trunk, stage)
-        if "C" in places
-        or ("A" in places and stage == STAGES[-1])
-        or ("B" in places and block is getattr(trunk, stage)[-1])
+        for stage in stages
+        for block in stage
+        if "C" in places or ("A" in places and stage is stages[-1]) or ("B" in places and block is stage[-1])
     ]

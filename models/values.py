@@ -22,8 +22,13 @@ class Values(BaseModel):
         return str(value) if isinstance(value, bool) and kind in (int, float) else value
 
     @classmethod
+    def keys_among(cls, values: Mapping[str, Any]) -> list[str]:
+        """The keys that `values` may have."""
+        return list(cls.model_fields)
+
+    @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
-        refuse_unknown(values, list(cls.model_fields))
+        refuse_unknown(values, cls.keys_among(values))
         try:
             return cls(**values)
         except ValidationError as error:

@@ -11,7 +11,7 @@ DEFAULTS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximi
 
 
 class Adam:
-    """For parameters that are channels_last where they have four dimensions."""
+    """Parameters with four dimensions may be channels_last."""
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], weight_decay: float) -> None:
         self.parameters = parameters
@@ -28,7 +28,7 @@ class Adam:
                 state = self._state_of(name)
                 maps = [parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"]]
                 # The CPU kernel copies each gradient that is channels_last: two thirds on top of its time.
-                if not parameter.is_contiguous():
+                if parameter.ndim == 4 and not parameter.is_contiguous():
                     maps = [x.permute(0, 2, 3, 1) for x in maps]
                 rows.append((*maps, state["step"]))
                 parameter.grad = None

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from gazeops.errors import InputError
-from gazeops.models import Framing, GazeModel, create_model, load_model, save_model
-from gazeops.models.checkpoint import MODEL_FILE
+from gazeops.models import Framing, GazeModel, load_model, save_model
+from gazeops.models.checkpoint import MODEL_FILE, read_model
 from gazeops.models.options import L2CSOptions
+from gazeops.models.own import OwnModel
 from gazeops.train import folder
 from gazeops.train.data import Crops, Dataset, Fold
 from gazeops.train.evaluation import predict_rows
@@ -73,7 +74,7 @@ def plan_fold(
                 f"{dropped:,} of {len(fold.train):,} training rows are dropped: outside ±{limit:g}°."
             )
     schedule = Schedule(settings, rows, processes)
-    if schedule.pass_size == 1 and config.options.image_size <= 32:
+    if schedule.pass_size == 1 and config.network is None and config.options.image_size <= 32:
         raise InputError(
             "BatchNorm needs two images in a pass at 32 px or less; raise the batch or image size"
         )
@@ -90,9 +91,10 @@ def train_fold(run: Run, plan: FoldPlan, standing: Standing, out: Path) -> dict[
         world.on_main(lambda: _upgrade(run, plan, out))
     if standing.results:
         world.say(f"{out} is finished already")
+        world.on_main(lambda: _drop_state(run, out))
         return standing.results
     assert history is not None
-    model = world.on_main(lambda: load_model(out / MODEL_FILE)).to(world.device)
+    model = world.on_main(lambda: read_model(out / MODEL_FILE)).build(run.config.network).to(world.device)
     split = next(name for name in ("test", "val", "train") if len(getattr(plan.fold, name)))
     rows = getattr(plan.fold, split)
     predicted = predict_rows(model, crops, rows, world, plan.schedule.pass_size)
@@ -103,14 +105,20 @@ def train_fold(run: Run, plan: FoldPlan, standing: Standing, out: Path) -> dict[
     def write() -> None:
         write_logs(out, history)  # a kill may have come between the last save and its logs
         write_fold_outputs(out, run.config, model, crops, rows, predicted, history, results)
+        _drop_state(run, out)
 
     world.on_main(write)
     return results
 
 
+def _drop_state(run: Run, out: Path) -> None:
+    if not run.config.settings.keep_state:
+        (out / folder.STATE).unlink(missing_ok=True)
+
+
 def _upgrade(run: Run, plan: FoldPlan, out: Path) -> None:
     """Add to a model file what format 1, or a machine with no detector, did not record. The weights stay."""
-    model = load_model(out / MODEL_FILE)
+    model = load_model(out / MODEL_FILE, model=run.config.network)
     # Format 1's digest leaves out the boxes and images; another crop size shows that they have changed.
     if model.framing.crop_size == run.framing.crop_size:
         model.framing, model.origin = run.framing, model.origin | plan.origin
@@ -145,9 +153,10 @@ def _fit(run: Run, plan: FoldPlan, standing: Standing, out: Path) -> list[dict[s
 def _first_model(config: Config, state: State | None, world: World, out: Path) -> GazeModel:
     settings = config.settings
     download = settings.pretrained_trunk and settings.init is None and state is None
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(settings.seed)
-        model = world.on_each(lambda: create_model(settings.model, download, **config.options.model_dump()))
+    model = world.on_each(lambda: config.create_model(download))
+    if isinstance(model, OwnModel):
+        with world.seeded(settings.seed):
+            model.try_out(world.device)
     if state is not None:
         try:
             model.load_state_dict(state.weights)
@@ -156,6 +165,6 @@ def _first_model(config: Config, state: State | None, world: World, out: Path) -
                 f"{out / folder.STATE} is the state of another network than this run's"
             ) from None
     elif (init := settings.init) is not None:
-        fresh = initialise(model, world.on_main(lambda: load_model(init)))
+        fresh = initialise(model, world.on_main(lambda: read_model(init)))
         world.say(f"starting from {init}" + (f"; new: {', '.join(fresh)}" if fresh else ""))
     return model

@@ -1,6 +1,7 @@
 """A run's folder: the names in it, and the rules that keep an earlier run from being overwritten."""
 
 import csv
+import dataclasses
 import io
 import re
 from collections.abc import Mapping
@@ -12,6 +13,8 @@ from filelock import BaseFileLock, FileLock, Timeout
 from gazeops.errors import InputError
 from gazeops.models.checkpoint import MODEL_FILE
 from gazeops.models.files import write_atomically
+from gazeops.models.options import OwnOptions, options_of
+from gazeops.models.own import HOW_TO_GIVE, is_network, name_of
 from gazeops.train.recipes import read_recipe
 from gazeops.train.settings import Config
 
@@ -27,9 +30,11 @@ OUTPUTS = (MODEL_FILE, STATE, METRICS, TENSORBOARD, PREDICTIONS, RESULTS, REPORT
 # The data may have moved: its digests say whether it is the same.
 MAY_CHANGE = (
     *("epochs", "data", "init", "accumulate", "precision", "compile", "checkpoint_minutes"),
-    "allow_shared_people",
+    *("allow_shared_people", "keep_state"),
 )
-VERSION = 2
+VERSION = 3
+# Settings that came with a format, and the values with which earlier runs go on as they began.
+ADDED = {2: {"compile": "auto"}, 3: {"keep_state": True}}
 HEADER = re.compile(r"# gazeops run, format (\d+)(?:, labels (\w{16})(?:, crops (\w{16}))?)?")
 
 
@@ -86,11 +91,12 @@ def find_earlier(out: Path, resume: bool, given: Mapping[str, Any]) -> Earlier |
         raise InputError(
             f"{path} has format {header[1]}, and this release reads up to {VERSION}; upgrade gazeops"
         )
-    earlier = Earlier(read_recipe(path), header[2], header[3])
+    later = {key: value for n, added in ADDED.items() if n > int(header[1]) for key, value in added.items()}
+    earlier = Earlier(later | read_recipe(path), header[2], header[3])
     # A setting that is cut off must not quietly take its default.
     if not {"model", "data"} <= earlier.settings.keys() or (int(header[1]) > 1 and not header[3]):
         raise damaged_settings(out)
-    if Config.of(earlier.settings).flat().keys() - earlier.settings.keys() - {"compile"}:  # not in format 1
+    if Config.of(earlier.settings).flat().keys() - earlier.settings.keys():
         raise damaged_settings(out)
     return earlier
 
@@ -119,9 +125,15 @@ def read_predictions(out: Path) -> list[dict[str, str]]:
 
 
 def resumed_config(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> Config:
-    if given.get("model", earlier.get("model")) != earlier.get("model"):
-        raise InputError(f"this run trains {earlier.get('model')}, so it cannot resume as {given['model']}")
-    config, before = Config.of({**earlier, **given}), Config.of(earlier).flat()
+    name, asked = earlier["model"], name_of(given.get("model", earlier["model"]))
+    is_own = options_of(name) is OwnOptions
+    if asked != name and not (is_own and options_of(asked) is OwnOptions):
+        raise InputError(f"this run trains {name}, so it cannot resume as {asked}")
+    if is_own and not is_network(given.get("model")):
+        raise InputError(f"this run trains {name}, whose code it does not hold; {HOW_TO_GIVE}")
+    # The user's model may come under another name this time: as a module, and earlier from its factory.
+    config, before = Config.of({**earlier, **given, "model": name}), Config.of(earlier).flat()
+    config = dataclasses.replace(config, network=given["model"] if is_own else None)
     for key, value in config.flat().items():
         if key not in MAY_CHANGE and value != before.get(key):
             raise InputError(

@@ -66,7 +66,7 @@ def without_leaks(
 
 def rows_to_score(
     origin: Mapping[str, Any],
-    run_folder: Path,
+    run_folder: Path | None,
     data: Dataset,
     pictures: np.ndarray,
     split: str,
@@ -148,10 +148,10 @@ def _candidates(
 
 
 def _held_out_by_format_1(
-    origin: Mapping[str, Any], run_folder: Path, data: Dataset, everything: Chosen
+    origin: Mapping[str, Any], run_folder: Path | None, data: Dataset, everything: Chosen
 ) -> Chosen:
     """A model of format 1 knows its table only while no label changes. This may be that table, corrected."""
-    if predictions := folder.read_predictions(run_folder):
+    if run_folder and (predictions := folder.read_predictions(run_folder)):
         tested = {line["image"] for line in predictions}
         rows = np.flatnonzero([data.name(row) in tested for row in range(len(data))])
         return (

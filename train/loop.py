@@ -43,6 +43,8 @@ class Loop:
         self.world, self.out, self.before_saving = world, out, before_saving
         self.model, self.settings = step.model, schedule.settings
         self.saved_at = time.monotonic()
+        # A user's model may hold a mask of -inf.
+        self.masks = {name for name, buffer in self.model.named_buffers() if buffer.isinf().any()}
 
     def run(self, position: Position) -> list[dict[str, Any]]:
         """Train from `position` to the last epoch; returns one record for each epoch."""
@@ -70,7 +72,8 @@ class Loop:
                     batch = mirror(batch, chosen[at.step])
                 if self.settings.jitter:
                     batch = jitter(batch, draws[at.step])
-                losses += self.step(images_of(batch), batch.angles, self.schedule.lr(at.epoch, at.step))
+                with self.world.seeded(self.settings.seed, at.epoch, at.step, self.world.rank):
+                    losses += self.step(images_of(batch), batch.angles, self.schedule.lr(at.epoch, at.step))
                 at.step += 1
                 advance()
                 if device.type == "cpu" or at.step % STEPS_PER_CHECK == 0 or at.step == steps:
@@ -153,7 +156,8 @@ class Loop:
         self.saved_at = time.monotonic()
 
     def _require_finite_weights(self, at: Position) -> None:
-        total = torch.stack([x.sum().float() for x in self.model.state_dict().values()]).sum()
+        weights = self.model.state_dict()
+        total = torch.stack([x.sum().float() for key, x in weights.items() if key not in self.masks]).sum()
         if not self.world.sum(total).isfinite():
             raise self._diverged(at, "the weights are")
 

@@ -9,7 +9,10 @@ import numpy as np
 import torch
 
 from gazeops.errors import InputError
-from gazeops.models import Framing, load_model
+from gazeops.models import Framing
+from gazeops.models.checkpoint import read_model
+from gazeops.models.options import RESNETS, ModelOptions
+from gazeops.models.own import OwnModel
 from gazeops.train import folder
 from gazeops.train.data import Dataset, Fold, load_crops, make_folds, open_dataset
 from gazeops.train.data.one_sided import refuse_shifted_yaw, yaw_notes
@@ -42,9 +45,11 @@ def train(
     """What `gazeops train` does; returns the contents of `out`/results.json.
 
     `settings` are training settings and model options, such as `model="spmcca", data="generated", epochs=2`.
-    They override the recipe's.
+    They override the recipe's. `model` may be your own module, its factory or "package.module:factory";
+    a copy is trained, which `load_model(out, model=...)` gives back.
     """
-    return train_with(Path(out), (read_recipe(recipe) if recipe else {}) | settings, resume, device, quiet)
+    given = (read_recipe(recipe) if recipe else {}) | settings
+    return train_with(Path(out), given, resume, device, quiet)
 
 
 def train_with(
@@ -55,6 +60,7 @@ def train_with(
         earlier = world.on_main(lambda: folder.find_earlier(out, resume, given))
         config, data = _settle(given, earlier, world)
         folds = _chosen_folds(config, data)
+        needs_eyes = world.on_each(lambda: _needs_eyes(config, world))
         places = [out / folder.FOLD.format(index) for index in folds] if len(folds) > 1 else [out]
         pictures = world.on_each(lambda: _whole_pictures(data))
         digests = labels_digest(data), crops_digest(data, pictures)
@@ -74,7 +80,7 @@ def train_with(
         rows = np.unique(np.concatenate([r for p in plans for r in (p.fold.train, p.fold.val, p.fold.test)]))
         framing = world.on_main(lambda: _framing(config, data, standings))
         crops = world.on_each(
-            lambda: load_crops(data, framing.crop_size, config.settings.model == "cta", rows)
+            lambda: load_crops(data, framing.crop_size, needs_eyes, rows)
         )
         if not earlier:  # only now, so that a mistake leaves no folder behind
             world.on_main(claim)
@@ -113,9 +119,9 @@ def _train_folds(
 
 def _absolute(value: Any) -> Any:
     """Paths are kept absolute, so that `--resume` works from any folder."""
-    if isinstance(value, Path | str) and str(value).partition(":")[0] != "generated":
+    if isinstance(value, Path | str) and str(value).partition(":")[0] not in ("generated", "hf"):
         return str(Path(value).expanduser().absolute())
-    return value
+    return str(value) if isinstance(value, Path) else value
 
 
 def _settle(given: dict[str, Any], earlier: folder.Earlier | None, world: World) -> tuple[Config, Dataset]:
@@ -125,7 +131,7 @@ def _settle(given: dict[str, Any], earlier: folder.Earlier | None, world: World)
         if labels_digest(data, version=2 if earlier.crops_digest else 1) != earlier.labels_digest:
             raise InputError("the labels are not those that this run began with; start a new run with --init")
         return config, data
-    start = world.on_main(lambda: load_model(str(given["init"]))) if given.get("init") else None
+    start = world.on_main(lambda: read_model(given["init"])) if given.get("init") else None
     if start is not None:
         given = {"model": start.name} | given
     asked = Config.of(given).settings  # a mistyped key is caught before the data is read
@@ -136,6 +142,16 @@ def _settle(given: dict[str, Any], earlier: folder.Earlier | None, world: World)
     if start is not None:
         refuse_other_trunk(asked.model, config.options, start)
     return config, data
+
+
+def _needs_eyes(config: Config, world: World) -> bool:
+    """Also refuses, before any image is decoded, a user's model or a trunk that does not work."""
+    if isinstance(config.options, ModelOptions) and config.options.trunk in RESNETS:
+        return config.settings.model == "cta"
+    model = config.create_model(download=False)
+    if isinstance(model, OwnModel):
+        model.try_out(world.device)
+    return model.needs_eyes
 
 
 def _chosen_folds(config: Config, data: Dataset) -> dict[int, Fold]:
@@ -182,7 +198,7 @@ def _runs_before(config: Config, data: Dataset, pictures: np.ndarray, standings:
     all_begun = all(standing.begun for standing in standings)
     if all_begun and (origins or not Path(config.settings.init).exists()):
         return runs or [None]
-    start = load_model(config.settings.init).origin
+    start = read_model(config.settings.init).origin
     return runs if start.get("seen") == recorded else runs + runs_behind(start, data, pictures)
 
 

@@ -1,16 +1,20 @@
 """A run's settings: defaults, overridden in turn by the data set, a checkpoint, a recipe and flags."""
 
 import json
+import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from pydantic import Field
 
 from gazeops.errors import InputError
-from gazeops.models import GazeModel
-from gazeops.models.options import L2CSOptions, ModelOptions, options_of
+from gazeops.models import GazeModel, create_model
+from gazeops.models.checkpoint import Stored
+from gazeops.models.options import InputOptions, L2CSOptions, OwnOptions, options_of
+from gazeops.models.own import Network, arguments_of, is_network, name_of
 from gazeops.models.values import refuse_unknown
 from gazeops.train.data import Dataset
 from gazeops.train.data.one_sided import one_sided_yaw
@@ -36,6 +40,7 @@ class Settings(StepSettings):
     jitter: bool = False
     keep: Literal["best", "last"] = "last"
     seed: int = Field(default=0, ge=0, le=2**63 - 1)
+    keep_state: bool = True
     checkpoint_minutes: float = Field(default=10.0, ge=0)
 
 
@@ -51,21 +56,37 @@ BINS = ("bins", "bin_width_deg")
 @dataclass(frozen=True)
 class Config:
     settings: Settings
-    options: ModelOptions
+    options: InputOptions
+    network: Network | None = field(default=None, compare=False)  # the code of a user's own model
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Config":
         """Sort one flat mapping into training settings and model options, and check both."""
         if "model" not in values:
             raise InputError("say what to train, with --model or --recipe")
+        network = values["model"] if is_network(values["model"]) else None
+        values = {**values, "model": name_of(values["model"])}
         kind = options_of(values["model"])
-        refuse_unknown(values, [*Settings.model_fields, *kind.model_fields])
+        if isinstance(network, GazeModel):
+            values = {"image_size": network.options.image_size} | values
+        known = kind.keys_among(values) if network is None else [*kind.model_fields, *arguments_of(network)]
+        refuse_unknown(values, [*Settings.model_fields, *known])
         if "data" not in values:
             raise InputError("say what to train on, with --data PATH or --data generated")
         return cls(
             Settings.of({key: value for key, value in values.items() if key in Settings.model_fields}),
-            kind.of({key: value for key, value in values.items() if key in kind.model_fields}),
+            kind.of({key: value for key, value in values.items() if key not in Settings.model_fields}),
+            network,
         )
+
+    def create_model(self, download: bool) -> GazeModel:
+        """The network with the first weights that the seed decides."""
+        source = self.settings.model if self.network is None else self.network
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.settings.seed)
+            model = create_model(source, download, **self.options.model_dump())
+        model.name = self.settings.model
+        return model
 
     def flat(self) -> dict[str, Any]:
         values = {key: value for key, value in self.settings.model_dump().items() if value is not None}
@@ -78,20 +99,28 @@ class Config:
         return "".join(lines)
 
 
-def with_defaults(given: Mapping[str, Any], data: Dataset, start: GazeModel | None) -> Config:
+def parse_value(text: str) -> Any:
+    """A setting's value as it is typed on the command line: TOML, or a bare word."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
+
+
+def with_defaults(given: Mapping[str, Any], data: Dataset, start: Stored | None) -> Config:
     """Fill in what the user left open, from the data set and from the checkpoint that the run starts at."""
-    name = given["model"]
+    name, network = name_of(given["model"]), Config.of(given).network
     defaults: dict[str, Any] = dict(BINS_BY_DATA.get(data.family, {})) if data.public else {}
     if start is not None:
         left_out = (*(() if start.name == name else LOSS_OPTIONS), *(() if _bins_fit(start, data) else BINS))
         defaults |= {key: value for key, value in start.options.model_dump().items() if key not in left_out}
-    known = options_of(name).model_fields
+    known = [*options_of(name).model_fields, *(() if network is None else arguments_of(network))]
     defaults = {key: value for key, value in defaults.items() if key in known}
     defaults["mirror"] = not one_sided_yaw(data)
     return Config.of(defaults | DEFAULTS_BY_MODEL.get(name, {}) | dict(given))
 
 
-def _bins_fit(start: GazeModel, data: Dataset) -> bool:
+def _bins_fit(start: Stored, data: Dataset) -> bool:
     """Rows outside the bins cannot train. Trained heads are worth losing a few of them, but not many."""
     limit = start.options.range_deg if isinstance(start.options, L2CSOptions) else 180
     return bool((np.abs(data.angles) > np.radians(limit)).any(axis=1).mean() <= 0.1)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gazeops.errors import InputError
-from gazeops.models import Framing, load_model
-from gazeops.models.checkpoint import MODEL_FILE
+from gazeops.models import Framing
+from gazeops.models.checkpoint import MODEL_FILE, read_model
 from gazeops.report.results import headline, result_tables
 from gazeops.train import folder
 from gazeops.train.logs import read_history
@@ -32,7 +32,7 @@ def standing_of(out: Path, settings: Settings) -> Standing:
     """Raises where the fold can be neither finished nor repaired."""
     saved, lost = None, None
     try:
-        model = load_model(out / MODEL_FILE)
+        model = read_model(out / MODEL_FILE)
         saved = Saved(model.origin, model.framing)
     except InputError as error:
         lost = error

@@ -7,14 +7,18 @@ from typing import Literal
 
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gazeops.models import GazeModel
 from gazeops.models.inference import Precision, uses_bfloat16
+from gazeops.models.own import OwnModel
 from gazeops.models.replay import Replayed
 from gazeops.models.resnet import Block, ResNet
+from gazeops.models.spmcca import MCCA
+from gazeops.models.timm_trunk import TimmTrunk
 from gazeops.models.values import Values
+from gazeops.nn import StripPoolGate
 from gazeops.train.adam import Adam
 from gazeops.train.compiled import Loss
 
@@ -54,7 +58,7 @@ class TrainStep:
         model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         if settings.freeze_stem:
             for trunk in model.trunks():
-                for parameter in trunk.stem_parameters() if isinstance(trunk, ResNet) else ():
+                for parameter in trunk.stem_parameters() if isinstance(trunk, ResNet | TimmTrunk) else ():
                     parameter.requires_grad_(False)
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         in_trunk = {p for trunk in model.trunks() for p in trunk.parameters()}
@@ -64,9 +68,12 @@ class TrainStep:
         self.loss = Loss(model, device, self.bfloat16, say)
         if settings.compile is True:
             self.loss.use_compiler(must=True)
-        self.replicas = (
-            DistributedDataParallel(self.loss, gradient_as_bucket_view=True) if distributed else None
-        )
+        self.replicas = None
+        if distributed:  # code that is not ours may leave parameters unused
+            foreign = any(isinstance(module, OwnModel | TimmTrunk) for module in model.modules())
+            self.replicas = DistributedDataParallel(
+                self.loss, gradient_as_bucket_view=True, find_unused_parameters=foreign
+            )
         self._steps, self._done = steps, 0
         # Adam stays outside the graph: its few launches are queued while the GPU is still in the replay.
         self.replayed = Replayed(model, enabled=not distributed)
@@ -76,9 +83,8 @@ class TrainStep:
         """Call after the model has been in eval mode."""
         self.model.train()
         if self.settings.freeze_norms:
-            for block in self.model.modules():
-                for norm in block.norms() if isinstance(block, Block) else ():
-                    norm.eval()
+            for norm in _pretrained_norms(self.model):
+                norm.eval()
 
     def __call__(self, images: tuple[Tensor, ...], angles: Tensor, lr: float) -> Tensor:
         """Update the weights from (face[, left_eye, right_eye]). They and the loss stay on the device."""
@@ -133,3 +139,15 @@ class TrainStep:
                 loss.backward()
             total += loss.detach()
         return [total, *(parameter.grad for parameter in self.parameters.values())]
+
+
+def _pretrained_norms(model: GazeModel) -> list[nn.Module]:
+    """In our ResNets, the blocks' main norms, as in L2CS-Net's code; in other trunks, all but those we add."""
+    norms: list[nn.Module] = []
+    for trunk in model.trunks() or [model]:
+        if isinstance(trunk, ResNet):
+            norms += [norm for block in trunk.modules() if isinstance(block, Block) for norm in block.norms()]
+        else:
+            added = {m for part in trunk.modules() if isinstance(part, StripPoolGate | MCCA) for m in part.modules()}
+            norms += [m for m in trunk.modules() if hasattr(m, "running_mean") and m not in added]
+    return norms

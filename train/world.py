@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from rich.console import Console
@@ -41,6 +42,17 @@ class World:
         with Progress(*columns, console=console, transient=True, disable=hidden) as bar:
             task = bar.add_task(title, total=total, completed=done)
             yield lambda: bar.advance(task)
+
+    @contextlib.contextmanager
+    def seeded(self, *keys: int) -> Iterator[None]:
+        """Torch's random numbers, such as dropout's, follow from the keys. The caller's own stay as they were."""
+        gpus = [self.device] * (self.device.type == "cuda")
+        with torch.random.fork_rng(devices=gpus, device_type="cuda"):
+            seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
+            torch.default_generator.manual_seed(seed)
+            if gpus:
+                torch.cuda.manual_seed(seed)
+            yield
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Add up all processes' tensors, in place."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gazeops.errors import InputError
+from gazeops.models.own import is_network
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
 
@@ -15,6 +16,9 @@ def read_recipe(recipe: str | Path) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"{recipe} is neither a file nor a built-in recipe ({', '.join(BUILT_IN)})")
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
+    if is_network(values.get("model")):  # recipes are passed around, and opening one must run nothing
+        raise InputError(f"{path} names code, which is never imported from a file; pass it as --model")
+    return values
