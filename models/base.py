@@ -33,10 +33,6 @@ class GazeModel(nn.Module, ABC):
     def loss(self, output: GazeOutput, angles: Tensor) -> Tensor:
         """The training loss against [B, 2] labels in radians."""
 
-    def feature_maps(self, face: Tensor) -> dict[str, Tensor]:
-        """The [B, C, H, W] maps that the network makes of a face, by name."""
-        return {}
-
     def trunks(self) -> list[nn.Module]:
         """The parts that can start from ImageNet weights."""
         return [module for name, module in self.named_children() if name in ("trunk", "vit")]

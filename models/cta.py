@@ -67,9 +67,6 @@ class CTANet(GazeModel):
     def loss(self, output: GazeOutput, angles: Tensor) -> Tensor:
         return supervised_l1(output.heads, angles, self.head_weights)
 
-    def feature_maps(self, face: Tensor) -> dict[str, Tensor]:
-        return {"face branch": self._face_map(face)}
-
     def _face_map(self, face: Tensor) -> Tensor:
         tokens = self.vit(self.face_input(face))[:, 1:]
         patches = tokens.unflatten(1, self.vit.grid).contiguous().permute(0, 3, 1, 2)
@@ -106,9 +103,6 @@ class SerialCTANet(GazeModel):
 
     def loss(self, output: GazeOutput, angles: Tensor) -> Tensor:
         return (output.angles - angles).abs().mean()
-
-    def feature_maps(self, face: Tensor) -> dict[str, Tensor]:
-        return dict(self.trunk.feature_maps(self.face_input(face))) if isinstance(self.trunk, ResNet) else {}
 
 
 def _map_size(trunk: ResNet | TimmTrunk, options: CTAOptions) -> int:

@@ -36,9 +36,6 @@ class L2CSNet(GazeModel):
         o = self.options
         return binned_loss(output.heads, output.angles, angles, o.bin_width_deg, o.regression, o.beta)
 
-    def feature_maps(self, face: Tensor) -> dict[str, Tensor]:
-        return dict(self.trunk.feature_maps(self.face_input(face))) if isinstance(self.trunk, ResNet) else {}
-
 
 class SPMCCANet(L2CSNet):
     def __init__(self, name: str, options: SPMCCAOptions, pretrained: bool) -> None:

@@ -1,20 +1,26 @@
 """A batch as a model's arguments, and its augmentations."""
 
+from typing import TypeVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gazeops.train.data import Batch
+from gazeops.train.data import Batch, Faces
 
+AnyBatch = TypeVar("AnyBatch", Batch, Faces)
 JITTER_DRAWS = 9  # for each sample: zoom, x, y; three channel gains; brightness, contrast, saturation
 
 
-def images_of(batch: Batch) -> tuple[Tensor, ...]:
+def images_of(batch: Batch | Faces) -> tuple[Tensor, ...]:
+    """The face and, if the batch has them, the eyes: `model(*images_of(batch))`."""
     return tuple(x for x in (batch.face, batch.left_eye, batch.right_eye) if x is not None)
 
 
-def mirror(batch: Batch, chosen: Tensor) -> Batch:
-    """Flip the chosen samples: the eyes change places and yaw changes sign."""
+def mirror(batch: AnyBatch, chosen: Tensor | None = None) -> AnyBatch:
+    """Flip the chosen samples, by default a random half: the eyes change places and yaw changes sign."""
+    if chosen is None:
+        chosen = torch.rand(len(batch.face), device=batch.face.device) < 0.5
     where = chosen[:, None, None, None]
     yaw, pitch = batch.angles.unbind(1)
     batch = batch._replace(
@@ -22,22 +28,24 @@ def mirror(batch: Batch, chosen: Tensor) -> Batch:
         angles=torch.stack([torch.where(chosen, -yaw, yaw), pitch], 1),
     )
     left, right = batch.left_eye, batch.right_eye
-    if left is None or right is None:
+    if isinstance(batch, Faces) or left is None or right is None:
         return batch
     return batch._replace(
         left_eye=torch.where(where, right.flip(3), left), right_eye=torch.where(where, left.flip(3), right)
     )
 
 
-def jitter(batch: Batch, draws: Tensor) -> Batch:
-    """Change the framing and colours, but not the gaze, by [B, JITTER_DRAWS] numbers from -1 to 1."""
+def jitter(batch: AnyBatch, draws: Tensor | None = None) -> AnyBatch:
+    """Change the framing and colours, but not the gaze: at random, or by [B, JITTER_DRAWS] numbers in ±1."""
+    if draws is None:
+        draws = torch.rand(len(batch.face), JITTER_DRAWS, device=batch.face.device) * 2 - 1
     framing, gains, brightness, contrast, saturation = draws[..., None, None].split([3, 3, 1, 1, 1], 1)
     face = _reframed(batch.face, framing)
     face = face.lerp(face.mean(1, keepdim=True), 0.5 * saturation)
     face = face.lerp(face.mean((1, 2, 3), keepdim=True), 0.4 * contrast)
     face = face * (1 + 0.1 * gains) * (1 + 0.3 * brightness)
     batch = batch._replace(face=_as_bytes(face).contiguous(memory_format=torch.channels_last))
-    if batch.left_eye is None or batch.right_eye is None:
+    if isinstance(batch, Faces) or batch.left_eye is None or batch.right_eye is None:
         return batch
     # The model equalises the eyes, which would undo a change of brightness.
     left, right = (_as_bytes(_reframed(eye, framing)) for eye in (batch.left_eye, batch.right_eye))

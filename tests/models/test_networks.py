@@ -67,7 +67,7 @@ def test_added_modules_start_near_the_identity():
     plain = small_model("l2cs").eval()
     added = create_model("spmcca", pretrained_trunk=False, **plain.options.model_dump()).eval()
     added.load_state_dict(plain.state_dict(), strict=False)
-    before, after = (model.feature_maps(crops()[0])["layer4"] for model in (plain, added))
+    before, after = (model.trunk(model.face_input(crops()[0])) for model in (plain, added))
     assert (after - before).norm() < 0.2 * before.norm()
 
 
@@ -82,7 +82,7 @@ def test_face_tokens_equal_timms():
     face = torch.randn(1, 3, 224, 224)
     with gazeops.use_backend("native"):
         torch.testing.assert_close(model.vit(face), theirs.forward_features(face), rtol=1e-4, atol=1e-4)
-    assert model.feature_maps(face)["face branch"].shape == (1, 384, 28, 28)
+    assert model._face_map(face).shape == (1, 384, 28, 28)
 
 
 def test_acfusion_joins_each_eye_with_the_other_of_the_same_face():

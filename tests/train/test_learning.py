@@ -6,7 +6,8 @@ import torch
 
 import gazeops
 from gazeops.errors import InputError
-from gazeops.models import create_model, load_model
+from gazeops.models import create_model, load_model, save_model
+from gazeops.models.checkpoint import read_model
 from gazeops.train.batches import JITTER_DRAWS, jitter, mirror
 from gazeops.train.data import Batch
 from gazeops.train.demo import train_demo
@@ -22,6 +23,15 @@ from tests.train.tiny import tiny_run, tiny_settings
 pytestmark = pytest.mark.usefixtures("no_plots")
 CPU = torch.device("cpu")
 LABELS = torch.tensor([[0.3, -0.2], [-1.0, 0.4], [0.1, 0.9], [0.5, 0.0]])
+
+
+@pytest.fixture
+def stored(tmp_path):
+    def through_a_file(model):
+        save_model(model, tmp_path / "start.safetensors")
+        return read_model(tmp_path / "start.safetensors")
+
+    return through_a_file
 
 
 def test_the_demo_learns(tmp_path):
@@ -131,19 +141,20 @@ def test_a_non_finite_loss_stops_and_keeps_the_last_good_files(tmp_path):
     assert len(read_history(tmp_path)) == 1
 
 
-@pytest.mark.parametrize("trunk", ["resnet10", "resnet50"])
+@pytest.mark.parametrize("trunk", ["resnet10", "resnet50", "test_resnet"])
 @torch.no_grad()
-def test_spmcca_started_from_l2cs_gives_its_angles(trunk):
-    start = small_model("l2cs", trunk=trunk).eval()
-    model = create_model("spmcca", pretrained_trunk=False, **SMALL["spmcca"] | {"trunk": trunk}).eval()
-    assert initialise(model, start) == ["strip gates", "MCCA"]
+def test_spmcca_started_from_l2cs_gives_its_angles(trunk, stored):
+    options = {"trunk": trunk, "trunk_width": 8 if trunk.startswith("resnet") else 64}
+    start = small_model("l2cs", **options).eval()
+    model = create_model("spmcca", pretrained_trunk=False, **SMALL["spmcca"] | options).eval()
+    assert initialise(model, stored(start)) == ["strip gates", "MCCA"]
     torch.testing.assert_close(model(*crops()).angles, start(*crops()).angles, rtol=0, atol=1e-4)
 
 
-def test_starting_from_other_bins_or_another_size():
-    assert initialise(small_model("l2cs", bin_width_deg=2), small_model("l2cs")) == ["yaw_head", "pitch_head"]
-    assert initialise(small_model("cta", image_size=80), small_model("cta")) == []
+def test_starting_from_other_bins_or_another_size(stored):
+    assert initialise(small_model("l2cs", bin_width_deg=2), stored(small_model("l2cs"))) == ["yaw_head", "pitch_head"]
+    assert initialise(small_model("cta", image_size=80), stored(small_model("cta"))) == []
     with pytest.raises(InputError, match="has trunk=resnet18"):
-        initialise(small_model("l2cs"), small_model("l2cs", trunk="resnet18"))
+        initialise(small_model("l2cs"), stored(small_model("l2cs", trunk="resnet18")))
     with pytest.raises(InputError, match="cannot start from"):
-        initialise(small_model("cta"), small_model("l2cs"))
+        initialise(small_model("cta"), stored(small_model("l2cs")))
