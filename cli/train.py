@@ -60,7 +60,13 @@ def train(
     from gazeops.train.signals import Stopped
 
     keep_freed_memory()
-    flags = {"model": model, "data": data, "image_size": image_size, "epochs": epochs, "batch_size": batch_size}
+    flags = {
+        "model": model,
+        "data": data,
+        "image_size": image_size,
+        "epochs": epochs,
+        "batch_size": batch_size,
+    }
     given = read_recipe(recipe) if recipe else {}
     given |= given_settings(assignments, **flags, lr=lr, seed=seed, init=init, fold=fold)
     try:
@@ -75,7 +81,10 @@ def train(
 
 def evaluate(
     checkpoint: Annotated[
-        Path, typer.Argument(help="A run's folder, a model file (ours, L2CS-Net's or .onnx), or hf://OWNER/REPO/FILE.")
+        Path,
+        typer.Argument(
+            help="A run's folder, a model file (ours, L2CS-Net's or .onnx), or hf://OWNER/REPO/FILE."
+        ),
     ],
     data: Annotated[str, typer.Option(help=DATA_HELP)],
     split: Annotated[str, typer.Option(help="test, val, or, with rows that trained, train or all.")] = "test",

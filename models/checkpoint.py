@@ -61,7 +61,9 @@ class Stored(NamedTuple):
             raise InputError(f"{self.file} holds {self.name}, which needs no `model`; leave that out")
         try:
             with torch.random.fork_rng(devices=[]):
-                model = create_model(self.name if network is None else network, False, **self.options.model_dump())
+                model = create_model(
+                    self.name if network is None else network, False, **self.options.model_dump()
+                )
             model.load_state_dict(self.weights)
         except RuntimeError as error:
             problem = "holds another network than the `model` given" if is_own else NOT_WHOLE

@@ -32,8 +32,12 @@ class OwnOptions(InputOptions):
     def _can_be_stored(self) -> Self:
         for key, value in (self.model_extra or {}).items():
             items = value if isinstance(value, list) else [value]
-            if not all(isinstance(x, str | int) or (isinstance(x, float) and math.isfinite(x)) for x in items):
-                raise ValueError(f"{key}={value!r}: it must be a number, a text, a boolean or a list of those")
+            if not all(
+                isinstance(x, str | int) or (isinstance(x, float) and math.isfinite(x)) for x in items
+            ):
+                raise ValueError(
+                    f"{key}={value!r}: it must be a number, a text, a boolean or a list of those"
+                )
         return self
 
 
@@ -102,5 +106,8 @@ def options_of(model: str) -> type[InputOptions]:
     if isinstance(model, str) and model.startswith(OWN):
         return OwnOptions
     if not isinstance(model, str) or model not in OPTIONS:
-        raise InputError(f"unknown model {model!r}; choose from {', '.join(OPTIONS)}, or name your own as package.module:factory")
+        raise InputError(
+            f"unknown model {model!r}; choose from {', '.join(OPTIONS)}, "
+            "or name your own as package.module:factory"
+        )
     return OPTIONS[model]

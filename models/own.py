@@ -128,13 +128,19 @@ def _build(network: Network, options: OwnOptions) -> nn.Module:
         try:
             return copy.deepcopy(source.network if isinstance(source, OwnModel) else source)
         except (RuntimeError, TypeError) as error:
-            raise InputError(f"your model cannot be copied ({error}); pass a function that makes it") from error
+            raise InputError(
+                f"your model cannot be copied ({error}); pass a function that makes it"
+            ) from error
     known = arguments_of(source)
-    arguments = {key: value for key, value in options.model_dump().items() if key != "image_size" or key in known}
+    arguments = {
+        key: value for key, value in options.model_dump().items() if key != "image_size" or key in known
+    }
     try:
         inspect.signature(source).bind(**arguments)
     except TypeError as error:
-        raise InputError(f"cannot call your model's factory with {arguments or 'no arguments'}: {error}") from None
+        raise InputError(
+            f"cannot call your model's factory with {arguments or 'no arguments'}: {error}"
+        ) from None
     module = source(**arguments)
     if not isinstance(module, nn.Module):
         raise InputError(f"your model's factory must return a torch.nn.Module; got {_describe(module)}")

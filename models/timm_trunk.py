@@ -35,7 +35,9 @@ class TimmTrunk(nn.Module):
             self.out_channels, self.side = self._try_out().shape[1:3]
         except (RuntimeError, AssertionError, TypeError, IndexError) as error:
             part = "" if layers is None else f" up to stage {layers}"
-            raise InputError(f"trunk={self.name} does not run{part} at {options.image_size} px: {error}") from error
+            raise InputError(
+                f"trunk={self.name} does not run{part} at {options.image_size} px: {error}"
+            ) from error
         self.after = nn.ModuleDict()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -48,7 +50,7 @@ class TimmTrunk(nn.Module):
         return list(next(m for m in self.net.modules() if isinstance(m, nn.Conv2d | nn.Linear)).parameters())
 
     def stages(self) -> list[list[Any]]:
-        """The blocks of each stage, for the strip gates. Only the ResNet family has the paper's place for one."""
+        """The blocks of each stage. Only the ResNet family has the paper's place for a strip gate."""
         from timm.models.resnet import ResNet as Family
 
         if not isinstance(self.net, Family):
@@ -111,7 +113,7 @@ def create_trunk(
 
 
 def follow(layer: nn.Module, added: nn.Module) -> None:
-    """Pass the layer's output through `added`. Unlike a wrapper, a hook leaves the weights' names as they are."""
+    """Pass the layer's output through `added`. Unlike a wrapper, a hook renames no weight."""
     # A partial, unlike a closure, is copied and pickled with the model.
     layer.register_forward_hook(functools.partial(_apply, added))
 

@@ -9,10 +9,9 @@ import torch
 from torch import nn
 
 from gazeops.errors import InputError
-from gazeops.models import GazeModel
-from gazeops.models.exported import ExportedModel, open_model
-from gazeops.models.own import Network
+from gazeops.models import GazeModel, load_model
 from gazeops.models.inference import Inference, Precision
+from gazeops.models.own import Network
 from gazeops.train.batches import images_of
 from gazeops.train.data import Crops, Dataset, load_crops, open_dataset
 from gazeops.train.data.one_sided import yaw_notes
@@ -82,7 +81,9 @@ def evaluate(
         results = summarise(loaded.name, dataset, chosen.split, rows, predicted)
         results["notes"] += [*yaw_notes(dataset), *chosen.notes]
         if loaded.framing.drawn and dataset.family != "generated":
-            results["notes"].append("The model was trained on generated drawings, and has not learnt real faces.")
+            results["notes"].append(
+                "The model was trained on generated drawings, and has not learnt real faces."
+            )
         if out is not None:
             world.on_main(
                 lambda: write_evaluation_outputs(Path(out), path, loaded, crops, rows, predicted, results)
@@ -113,7 +114,7 @@ def rows_and_framing(
 
 def _open(checkpoint: str | Path | nn.Module, device: torch.device, network: Network | None) -> GazeModel:
     if not isinstance(checkpoint, nn.Module):
-        return open_model(checkpoint, device, network)
+        return load_model(checkpoint, device, network)
     if not isinstance(checkpoint, GazeModel):
         raise InputError(
             "a bare module does not say what size of face it takes. For a run, call evaluate(run, data, "
@@ -122,7 +123,7 @@ def _open(checkpoint: str | Path | nn.Module, device: torch.device, network: Net
     if network is not None:
         raise InputError("a loaded model needs no `model`; leave that out")
     # A copy, so that a training loop that calls this keeps its model's mode, device and layout.
-    return checkpoint if isinstance(checkpoint, ExportedModel) else copy.deepcopy(checkpoint).to(device)
+    return copy.deepcopy(checkpoint).to(device)
 
 
 def _trained_on_these_crops(model: GazeModel, data: Dataset, pictures: np.ndarray) -> bool:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from gazeops.errors import InputError
 from gazeops.models import Framing, GazeModel, load_model, save_model

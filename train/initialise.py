@@ -47,7 +47,10 @@ def initialise(model: GazeModel, start: Stored) -> list[str]:
         raise InputError(f"{start.file} has no weight whose name and shape fit {model.name}")
     model.load_state_dict(shared, strict=False)
     for name, block in () if isinstance(model, OwnModel) else model.named_modules():
-        if isinstance(getattr(block, "gate", None), StripPoolGate) and f"{name}.gate.conv3.bias" not in shared:
+        if (
+            isinstance(getattr(block, "gate", None), StripPoolGate)
+            and f"{name}.gate.conv3.bias" not in shared
+        ):
             _cancel_gate(block)
     return list(dict.fromkeys(_part(key) for key in target if key not in shared))
 
@@ -55,7 +58,9 @@ def initialise(model: GazeModel, start: Stored) -> list[str]:
 def _part(key: str) -> str:
     if key.startswith("network."):
         return key.split(".")[1]
-    return "strip gates" if ".gate." in key else "MCCA" if key.startswith("trunk.after.") else key.split(".")[0]
+    return (
+        "strip gates" if ".gate." in key else "MCCA" if key.startswith("trunk.after.") else key.split(".")[0]
+    )
 
 
 @torch.no_grad()

@@ -79,9 +79,7 @@ def train_with(
         plans = [plan_fold(config, data, pictures, before, i, fold, world.size) for i, fold in folds.items()]
         rows = np.unique(np.concatenate([r for p in plans for r in (p.fold.train, p.fold.val, p.fold.test)]))
         framing = world.on_main(lambda: _framing(config, data, standings))
-        crops = world.on_each(
-            lambda: load_crops(data, framing.crop_size, needs_eyes, rows)
-        )
+        crops = world.on_each(lambda: load_crops(data, framing.crop_size, needs_eyes, rows))
         if not earlier:  # only now, so that a mistake leaves no folder behind
             world.on_main(claim)
             world.on_main(changes.write_settings)

@@ -13,7 +13,7 @@ from pydantic import Field
 from gazeops.errors import InputError
 from gazeops.models import GazeModel, create_model
 from gazeops.models.checkpoint import Stored
-from gazeops.models.options import InputOptions, L2CSOptions, OwnOptions, options_of
+from gazeops.models.options import InputOptions, L2CSOptions, options_of
 from gazeops.models.own import Network, arguments_of, is_network, name_of
 from gazeops.models.values import refuse_unknown
 from gazeops.train.data import Dataset

@@ -142,12 +142,17 @@ class TrainStep:
 
 
 def _pretrained_norms(model: GazeModel) -> list[nn.Module]:
-    """In our ResNets, the blocks' main norms, as in L2CS-Net's code; in other trunks, all but those we add."""
+    """In our ResNets, the blocks' main norms, as in L2CS-Net's code; elsewhere, all but those we add."""
     norms: list[nn.Module] = []
     for trunk in model.trunks() or [model]:
         if isinstance(trunk, ResNet):
             norms += [norm for block in trunk.modules() if isinstance(block, Block) for norm in block.norms()]
         else:
-            added = {m for part in trunk.modules() if isinstance(part, StripPoolGate | MCCA) for m in part.modules()}
+            added = {
+                m
+                for part in trunk.modules()
+                if isinstance(part, StripPoolGate | MCCA)
+                for m in part.modules()
+            }
             norms += [m for m in trunk.modules() if hasattr(m, "running_mean") and m not in added]
     return norms

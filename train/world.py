@@ -45,7 +45,7 @@ class World:
 
     @contextlib.contextmanager
     def seeded(self, *keys: int) -> Iterator[None]:
-        """Torch's random numbers, such as dropout's, follow from the keys. The caller's own stay as they were."""
+        """Torch's random numbers, such as dropout's, follow from the keys. The caller's are kept."""
         gpus = [self.device] * (self.device.type == "cuda")
         with torch.random.fork_rng(devices=gpus, device_type="cuda"):
             seed = int(np.random.SeedSequence(keys).generate_state(1)[0])

@@ -39,7 +39,9 @@ def test_a_copy_trains_its_own_modules_and_reloads(tmp_path, name, trunk, option
 def test_the_trunk_gets_the_statistics_that_its_weights_were_trained_with():
     model, face = with_trunk("l2cs", "test_vit").eval(), crops(size=64)[0]
     assert timm.get_pretrained_cfg("test_vit").mean == (0.5, 0.5, 0.5)
-    torch.testing.assert_close(model.trunk(model.face_input(face)).flatten(1), model.trunk.net(face / 127.5 - 1))
+    torch.testing.assert_close(
+        model.trunk(model.face_input(face)).flatten(1), model.trunk.net(face / 127.5 - 1)
+    )
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,10 @@ def test_spmcca_started_from_l2cs_gives_its_angles(trunk, stored):
 
 
 def test_starting_from_other_bins_or_another_size(stored):
-    assert initialise(small_model("l2cs", bin_width_deg=2), stored(small_model("l2cs"))) == ["yaw_head", "pitch_head"]
+    assert initialise(small_model("l2cs", bin_width_deg=2), stored(small_model("l2cs"))) == [
+        "yaw_head",
+        "pitch_head",
+    ]
     assert initialise(small_model("cta", image_size=80), stored(small_model("cta"))) == []
     with pytest.raises(InputError, match="has trunk=resnet18"):
         initialise(small_model("l2cs"), stored(small_model("l2cs", trunk="resnet18")))

@@ -35,7 +35,7 @@ def test_a_factory_trains_resumes_evaluates_and_exports(tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     results = own_run(whole, Net, width=6)
     gazeops("train", "--model", SPEC, "--out", broken, *as_flags(SETTINGS | {"epochs": 1, "width": 6}))
-    with pytest.raises(InputError, match="--model package.module:factory"):
+    with pytest.raises(InputError, match=r"--model package\.module:factory"):
         train(broken, resume=True, epochs=2)
     gazeops("train", "--model", SPEC, "--out", broken, "--resume", "--epochs", 2)
     assert_same_bits(whole, broken)
@@ -73,7 +73,7 @@ def test_no_file_makes_us_import_code(tmp_path, monkeypatch):
     settings = run / "settings.toml"
     settings.write_text(settings.read_text().replace("own/Net", "strangers:make"))
     for call in (lambda: load_model(run), lambda: train(run, resume=True), lambda: train(tmp_path, settings)):
-        with pytest.raises(InputError, match="unknown model|names code"):
+        with pytest.raises(InputError, match=r"unknown model|names code"):
             call()
     assert "strangers" not in sys.modules
 
@@ -96,7 +96,9 @@ def test_a_model_that_cannot_work_is_refused_before_anything_is_written(tmp_path
 
 
 def test_one_of_our_models_gives_the_same_angles_as_a_users():
-    ours = create_model("cta", False, trunk="resnet10", trunk_width=4, image_size=32, vit_width=16, vit_depth=1)
+    ours = create_model(
+        "cta", False, trunk="resnet10", trunk_width=4, image_size=32, vit_width=16, vit_depth=1
+    )
     images = images_of(load_crops(open_dataset(DATA), 32, eyes=True).read([0, 1]))
     wrapped = create_model(ours, image_size=32)
     torch.testing.assert_close(wrapped.eval()(*images).angles, ours.eval()(*images).angles)
@@ -113,7 +115,9 @@ def test_crops_go_through_a_data_loader(eyes, workers):
         sampler = DistributedSampler(again, num_replicas=2, rank=rank)
         for batch in DataLoader(again, 8, sampler=sampler, num_workers=workers):
             expected = crops.read(batch.rows)
-            torch.testing.assert_close((images_of(batch), batch.angles), (images_of(expected), expected.angles))
+            torch.testing.assert_close(
+                (images_of(batch), batch.angles), (images_of(expected), expected.angles)
+            )
             rows += batch.rows.tolist()
     assert sorted(rows) == np.flatnonzero(data.split == "train").tolist()
 
