@@ -34,7 +34,7 @@ MAY_CHANGE = (
 )
 VERSION = 3
 # Settings that came with a format, and the values with which earlier runs go on as they began.
-ADDED = {2: {"compile": "auto"}, 3: {"keep_state": True}}
+ADDED: dict[int, dict[str, Any]] = {2: {"compile": "auto"}, 3: {"keep_state": True}}
 HEADER = re.compile(r"# gazeops run, format (\d+)(?:, labels (\w{16})(?:, crops (\w{16}))?)?")
 
 
