@@ -34,7 +34,6 @@ def open_media(path: str | Path) -> InputContainer:
             "r",
             options={"max_pixels": str(MAX_FRAME_PIXELS)},
             container_options={"protocol_whitelist": "file", "format_whitelist": FORMATS},
-            metadata_errors="replace",
         )
     except (FileNotFoundError, PermissionError) as error:
         raise InputError(f"cannot open {path}: {error.strerror}") from None

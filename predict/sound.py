@@ -22,7 +22,7 @@ class SoundCopy:
         self.target = target
         self.layout = "mono" if track.codec_context.channels == 1 else "stereo"
         self.stream = target.add_stream("aac", RATE, layout=self.layout)
-        self.stream.bit_rate = 160_000
+        self.stream.codec_context.bit_rate = 160_000
         self.damaged = False
         self.written = 0
         self.blocks = self._blocks(source, track)

@@ -38,15 +38,17 @@ def write_clip(
     """`prepare` may change the video stream, and `convert` holds arguments for each frame's `reformat`."""
     with av.open(file if hasattr(file, "write") else f"file:{file}", "w", **container) as clip:
         video = clip.add_stream(codec, rate, options or {})
-        video.height, video.width = images[0].shape[:2]
-        video.pix_fmt = {"mjpeg": "yuvj420p", "gif": "rgb8", "png": "rgb24"}.get(codec, "yuv420p")
-        video.gop_size, video.thread_count, video.bit_rate = 10, 1, 600_000
+        encoder = video.codec_context
+        encoder.height, encoder.width = images[0].shape[:2]
+        encoder.pix_fmt = {"mjpeg": "yuvj420p", "gif": "rgb8", "png": "rgb24"}.get(codec, "yuv420p")
+        encoder.gop_size, encoder.thread_count, encoder.bit_rate = 10, 1, 600_000
         tick = 1 / Fraction(rate) if times is None else Fraction(1, 1000)
-        video.codec_context.time_base = tick
+        encoder.time_base = tick
         prepare(video)
         audio = None if sound is None else clip.add_stream(sound_codec, 48_000, layout="mono")
         for index, image in enumerate(images):
-            frame = av.VideoFrame.from_ndarray(image, "rgb24").reformat(format=video.pix_fmt, **convert or {})
+            frame = av.VideoFrame.from_ndarray(image, "rgb24")
+            frame = frame.reformat(format=encoder.pix_fmt, **convert or {})
             frame.pts, frame.time_base = index if times is None else round(times[index] / tick), tick
             clip.mux(video.encode(frame))
         clip.mux(video.encode(None))

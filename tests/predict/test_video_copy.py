@@ -31,7 +31,7 @@ def test_it_is_h264_and_aac_with_its_index_first(tmp_path, copy_of):
     )
     with av.open(copy) as clip:
         assert [stream.codec_context.name for stream in clip.streams] == ["h264", "aac"]
-        assert clip.streams.video[0].pix_fmt == "yuv420p"
+        assert clip.streams.video[0].codec_context.pix_fmt == "yuv420p"
         assert clip.duration / av.time_base == pytest.approx(1, abs=0.03)
     assert copy.read_bytes().index(b"moov") < copy.read_bytes().index(b"mdat")
     assert max(map(difference, read_clip(copy)[0], IMAGES)) < 7

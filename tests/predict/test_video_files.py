@@ -169,7 +169,8 @@ def test_interlaced_frames_have_no_combs(tmp_path, codec):
 @pytest.mark.parametrize("pixels", ["yuv420p", "yuv420p10le"])
 def test_colours_follow_the_files_tags(tmp_path, pixels, matrix, number, full_range):
     def prepare(video):
-        video.pix_fmt, video.colorspace, video.color_range = pixels, number, 1 + full_range
+        encoder = video.codec_context
+        encoder.pix_fmt, encoder.colorspace, encoder.color_range = pixels, number, 1 + full_range
 
     images = [
         np.full((32, 32, 3), colour, np.uint8) for colour in ((220, 30, 30), (20, 20, 20), (40, 230, 90))
@@ -180,7 +181,9 @@ def test_colours_follow_the_files_tags(tmp_path, pixels, matrix, number, full_ra
 
 def test_hdr_is_brought_to_an_ordinary_screen(tmp_path):
     def prepare(video):
-        video.pix_fmt, video.colorspace, video.color_trc, video.color_primaries = "yuv420p10le", 9, 18, 9
+        encoder = video.codec_context
+        encoder.pix_fmt = "yuv420p10le"
+        encoder.colorspace, encoder.color_trc, encoder.color_primaries = 9, 18, 9
 
     # HLG puts the white of paper, 203 nits, at 75% of its range, and mid grey, 26 nits, at 38%.
     images = [np.full((32, 32, 3), level, np.uint8) for level in (191, 97)]
@@ -229,3 +232,12 @@ def test_frames_past_the_limit_and_files_of_sound_alone(tmp_path):
         song.mux(song.add_stream("aac").encode(frame))
     with pytest.raises(InputError, match="holds no video"):
         next(read_video(tmp_path / "a.mp4"))
+
+
+def test_a_title_that_is_not_utf8_does_no_harm(tmp_path):
+    path = write_clip(
+        tmp_path / "a.mkv", IMAGES[:3], prepare=lambda video: video.metadata.update(title="cafe")
+    )
+    assert path.read_bytes().count(b"cafe") == 1
+    path.write_bytes(path.read_bytes().replace(b"cafe", "café".encode("latin-1")))
+    assert_shows(path, IMAGES[:3])
