@@ -47,8 +47,7 @@ class Call {
 
   Filter filter(const Tensor& weight) {
     const bool channels_last = is_dense(weight, true);
-    return {window, static_cast<const float*>(held_.emplace_back(dense(weight, channels_last)).data_ptr()),
-            channels_last};
+    return {window, static_cast<float*>(held_.emplace_back(dense(weight, channels_last)).data_ptr()), channels_last};
   }
 
   const float* per_channel(const Optional& t, const char* name) {
@@ -132,10 +131,11 @@ void input_gradient(Tensor grad, Tensor weight, int64_t stride, int64_t pad, int
 
 void weight_gradient(Tensor grad, Tensor x, int64_t stride, int64_t pad, int64_t dilation, Tensor out) {
   Call call(x, "x", out, "out", grad, "grad", stride, pad, dilation);
-  float* sums = call.output<float>(out, "out").data;
-  if (x.size(0) == 0) return void(std::fill_n(sums, out.numel(), 0.f));
+  STD_TORCH_CHECK(is_dense(out, true) || is_dense(out, false), "out must be dense");
+  const Filter sums = call.filter(out);
+  if (x.size(0) == 0) return void(std::fill_n(sums.data, out.numel(), 0.f));
   call.run([&]<typename T>(auto method, T) {
-    method.weight_gradient(call.input<T>(grad), call.input<T>(x), call.window, sums);
+    method.weight_gradient(call.input<T>(grad), call.input<T>(x), sums);
   });
 }
 

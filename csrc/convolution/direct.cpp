@@ -25,14 +25,30 @@ GAZEOPS_STAGE void pack(const Filter filter, const std::vector<Tap>& taps, int64
   const auto place = [=](int64_t i, int64_t t) {
     return panels + (i / kPanel * count + t) * depth * kPanel + i % kPanel;
   };
-  if constexpr (Backward) {
+  const auto weights_at = [=](int64_t out, int64_t tap, int64_t in) {
+    return filter.data + (out * filter.taps() + tap) * filter.ins + in;
+  };
+  if (!filter.channels_last) {
+    constexpr int kSquare = kLanes * kPerWord<T>;
+    std::vector<Vec> square(filter.taps() * kSquare);
+    for_each_square(Backward, {0, depth}, columns, [&](int64_t d, int64_t i) {
+      for (int k = 0; k < kSquare; k += kLanes) {
+        read_square(filter, filter.taps(), Backward, d * kPerWord<T> + k, first + i, &square[k], kSquare);
+      }
+      for (int64_t t = 0; t < count; ++t) {
+        const Vec* tap = &square[taps[t].index * kSquare];
+        Word* words = place(i, t) + d * kPanel;
+        for (int k = 0; k < kLanes; ++k) put(words + k * kPanel, zipped<T>([&](int h) { return tap[k * kPerWord<T> + h]; }));
+      }
+    });
+  } else if constexpr (Backward) {
     for (int64_t d = 0; d < depth; ++d) {
       for (int64_t t = 0; t < count; ++t) {
         for (int64_t i = 0, tap = taps[t].index; i < columns; i += kLanes) {
           const auto weights = [&](int h) {
             const int64_t out = d * kPerWord<T> + h;
-            filter.prefetch(out + 8, tap, first + i);
-            return filter.at(out, tap, first + i);
+            __builtin_prefetch(weights_at(out + 8, tap, first + i));
+            return load(weights_at(out, tap, first + i));
           };
           put(place(i, t) + d * kPanel, zipped<T>(weights));
         }
@@ -45,8 +61,8 @@ GAZEOPS_STAGE void pack(const Filter filter, const std::vector<Tap>& taps, int64
           Vec block[kLanes];
 #pragma GCC unroll 16
           for (int row = 0; row < kLanes; ++row) {
-            block[row] =
-                (Vec)joined<T>([&](int h) { return filter.at(first + i + row, tap, d * kPerWord<T> + h * kLanes); });
+            const float* weights = weights_at(first + i + row, tap, d * kPerWord<T>);
+            block[row] = (Vec)joined<T>([&](int h) { return load(weights + h * kLanes); });
           }
           transpose(block);
 #pragma GCC unroll 16
@@ -211,8 +227,8 @@ void Direct<T>::input_gradient(const Map<T>& grad, const Filter& filter, const O
 }
 
 template <typename T>
-void Direct<T>::weight_gradient(const Map<T>& grad, const Map<T>& x, const Window& window, float* out) {
-  sum_outer_products<T>(Pixels<T>{grad, x, window}, window, out);
+void Direct<T>::weight_gradient(const Map<T>& grad, const Map<T>& x, const Filter& out) {
+  sum_outer_products<T>(Pixels<T>{grad, x, out}, out);
 }
 
 template struct Direct<float>;

@@ -56,27 +56,10 @@ struct Tiling {
   }
 };
 
+// Dense weights, or their gradient: [outs][taps][ins] if channels_last, else [outs][ins][taps].
 struct Filter : Window {
-  const float* data;
+  float* data;
   bool channels_last;
-
-  // The weights of one output channel and tap, for a vector of input channels.
-  GAZEOPS_INLINE Vec at(int64_t out, int64_t tap, int64_t in) const {
-    const float* row = data + out * ins * taps();
-    if (channels_last) [[likely]] return load(row + tap * ins + in);
-    return gather(row + in * taps() + tap, taps());
-  }
-
-  // Asks memory for those weights, which may lie past the end.
-  GAZEOPS_INLINE void prefetch(int64_t out, int64_t tap, int64_t in) const {
-    __builtin_prefetch(data + (out * taps() + tap) * ins + in);
-  }
-
-  __attribute__((noinline)) static Vec gather(const float* first, int64_t step) {
-    Vec v;
-    for (int i = 0; i < kLanes; ++i) v[i] = first[i * step];
-    return v;
-  }
 };
 
 // What happens to a sum on its way out: relu(sum * scale + shift + residual). Each part is optional.
@@ -89,19 +72,19 @@ struct Output {
 };
 
 // Each in two forms: tap by tap for any window, and Winograd's F(Height × Width, 3×3) for 3×3 windows that keep the
-// map's size. A weight gradient is dense channels_last.
+// map's size.
 template <typename T>
 struct Direct {
   static void forward(const Map<T>& x, const Filter& filter, const Output<T>& out);
   static void input_gradient(const Map<T>& grad, const Filter& filter, const Output<T>& out);
-  static void weight_gradient(const Map<T>& grad, const Map<T>& x, const Window& window, float* out);
+  static void weight_gradient(const Map<T>& grad, const Map<T>& x, const Filter& out);
 };
 
 template <typename T, int Height, int Width>
 struct Winograd {
   static void forward(const Map<T>& x, const Filter& filter, const Output<T>& out);
   static void input_gradient(const Map<T>& grad, const Filter& filter, const Output<T>& out);
-  static void weight_gradient(const Map<T>& grad, const Map<T>& x, const Window& window, float* out);
+  static void weight_gradient(const Map<T>& grad, const Map<T>& x, const Filter& out);
 };
 
 }  // namespace gazeops::cpu::conv

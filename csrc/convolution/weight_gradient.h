@@ -3,6 +3,7 @@
 #pragma once
 
 #include "convolution/panels.h"
+#include "convolution/weights.h"
 
 namespace gazeops::cpu::conv {
 
@@ -52,16 +53,17 @@ inline std::pair<int64_t, Plan> plan_teams(int64_t items, int64_t team_cost, con
 
 // A Method's item covers kPixels of the gradient. Blocks are up to kBlock square, and chunks kDepth words deep.
 template <typename T, typename Method>
-void sum_outer_products(const Method& method, const Window& window, float* out) {
+void sum_outer_products(const Method& method, const Filter& filter) {
+  float* out = filter.data;
   constexpr int kPlanes = Method::kPlanes;
   const auto side = [&](int64_t n) {
     return Side{.units = n / kChannelStep, .most = Method::kBlock / kChannelStep, .extra = 0.25};
   };
   constexpr int64_t kTeamCost = 64 * kPerWord<T>;  // in items
-  const auto planned = plan_teams(method.items(), kTeamCost, side(window.outs), side(method.columns()));
-  const int64_t teams = planned.first, row = window.size() / window.outs;
+  const auto planned = plan_teams(method.items(), kTeamCost, side(filter.outs), side(method.columns()));
+  const int64_t teams = planned.first, row = filter.size() / filter.outs;
   const Plan& plan = planned.second;
-  const Buffer partial((teams - 1) * window.size());
+  const Buffer partial((teams - 1) * filter.size());
   float* others = reinterpret_cast<float*>(partial.data);
 
   const int64_t height = plan.most_rows() * kChannelStep, width = plan.most_columns() * kChannelStep;
@@ -73,8 +75,8 @@ void sum_outer_products(const Method& method, const Window& window, float* out) 
     const Range outs = plan.rows(block) * kChannelStep, ins = plan.columns(block) * kChannelStep;
     const Panels grads = {reinterpret_cast<Word*>(scratch), outs, kPlanes, plane_size};
     const Panels inputs = {grads.data + height / kPanel * panel_size, ins, kPlanes, plane_size};
-    float* weights = (team ? others + (team - 1) * window.size() : out) + outs.first * row + ins.first;
-    float* sums = kPlanes > 1 ? scratch + packed_size : weights;
+    float* weights = (team ? others + (team - 1) * filter.size() : out) + outs.first * row;
+    float* sums = kPlanes > 1 ? scratch + packed_size : weights + ins.first;
     const int64_t pitch = kPlanes > 1 ? ins.count + kSkew : row;
 
     const Range own = part_of(method.items(), teams, team);
@@ -97,14 +99,20 @@ void sum_outer_products(const Method& method, const Window& window, float* out) 
       }
     }
     if constexpr (kPlanes > 1) {
-      for (int64_t i = 0; i < outs.count; ++i) method.finish(sums + i * pitch, sum_plane, ins.count, weights + i * row);
+      for (int64_t i = 0; i < outs.count; ++i) method.finish(sums + i * pitch, sum_plane, filter, weights + i * row, ins);
     }
   });
 
-  for_each_task(teams > 1 ? window.outs : 0, row * teams, 0, [&](int64_t k, float*) {
+  const bool reorder = kPlanes == 1 && !filter.channels_last;  // what is summed in place is channels_last
+  for_each_task(teams > 1 || reorder ? filter.outs : 0, row * teams, reorder * row, [&](int64_t k, float* copy) {
     for (int64_t team = 0; team < teams - 1; ++team) {
-      const float* other = others + team * window.size();
+      const float* other = others + team * filter.size();
       for (int64_t i = k * row; i < (k + 1) * row; i += kLanes) store(out + i, load(out + i) + load(other + i));
+    }
+    if (!reorder) return;
+    std::copy_n(out + k * row, row, copy);
+    for (int64_t in = 0; in < filter.ins; in += kLanes) {
+      write_taps(filter, filter.taps(), out + k * row, in, [&](int64_t tap) { return load(copy + tap * filter.ins + in); });
     }
   });
 }

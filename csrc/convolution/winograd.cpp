@@ -157,36 +157,22 @@ class Pass {
     constexpr int kSquare = kLanes * kPerWord<T>;
     const Filter filter = filter_;
     const int64_t plane_size = weight_plane_;
-    for (int64_t d = words.first; d < words.end(); d += kLanes) {
-      for (int i = 0; i < kChannelStep; i += kLanes) {
-        const int64_t column = group * kChannelStep + i, summed = d * kPerWord<T>;
-        Vec taps[9][kSquare];  // by the channel that is summed over
+    for_each_square(backward_, words, kChannelStep, [&](int64_t d, int64_t i) {
+      Vec taps[9 * kSquare];  // by the channel that is summed over
 #pragma GCC unroll 1
-        for (int tap = 0; tap < 9; ++tap) {
-#pragma GCC unroll 1
-          for (int k = 0; k < kSquare; k += kLanes) {
-            const int64_t out = backward_ ? summed + k : column, in = backward_ ? column : summed + k;
-            const int source_tap = backward_ ? 8 - tap : tap;
-            Vec block[kLanes];
-#pragma GCC unroll 16
-            for (int j = 0; j < kLanes; ++j) {
-              filter.prefetch(out + j, source_tap, in + 32);
-              block[j] = filter.at(out + j, source_tap, in);
-            }
-            if (!backward_) transpose(block);
-#pragma GCC unroll 16
-            for (int j = 0; j < kLanes; ++j) taps[tap][k + j] = block[j];
-          }
-        }
-        Word* first = weights + i / kPanel * kPlanes * plane_size + d * kPanel + i % kPanel;
-#pragma GCC unroll 1
-        for (int k = 0; k < kLanes; ++k) {
-          put_planes<T, Tile, true>(first + k * kPanel, plane_size, [&](int h, const auto& put) {
-            Tile::weights_to_planes([&](int r, int c) { return taps[3 * r + c][k * kPerWord<T> + h]; }, put);
-          });
-        }
+      for (int k = 0; k < kSquare; k += kLanes) {
+        // Backward flips the window.
+        read_square(filter, 9, backward_, d * kPerWord<T> + k, group * kChannelStep + i,
+                    taps + (backward_ ? 8 * kSquare : 0) + k, backward_ ? -kSquare : kSquare);
       }
-    }
+      Word* first = weights + i / kPanel * kPlanes * plane_size + d * kPanel + i % kPanel;
+#pragma GCC unroll 1
+      for (int k = 0; k < kLanes; ++k) {
+        put_planes<T, Tile, true>(first + k * kPanel, plane_size, [&](int h, const auto& put) {
+          Tile::weights_to_planes([&](int r, int c) { return taps[(3 * r + c) * kSquare + k * kPerWord<T> + h]; }, put);
+        });
+      }
+    });
   }
 
   // Fills sums [plane][count][kChannelStep] from `count` of the inputs' rows.
@@ -280,10 +266,12 @@ struct Tiles {
     }
   }
 
-  GAZEOPS_STAGE void finish(const float* sums, int64_t plane_size, int64_t count, float* weights) const {
-    for (int64_t i = 0; i < count; i += kLanes) {
+  GAZEOPS_STAGE void finish(const float* sums, int64_t plane_size, const Filter filter, float* row, Range ins) const {
+    for (int64_t i = 0; i < ins.count; i += kLanes) {
+      Vec taps[9];
       Tile::planes_to_weights([&](int r, int c) { return load(sums + Tile::plane(r, c) * plane_size + i); },
-                              [&](int r, int c, Vec v) { store(weights + (3 * r + c) * x.channels + i, v); });
+                              [&](int r, int c, Vec v) { taps[3 * r + c] = v; });
+      write_taps(filter, 9, row, ins.first + i, [&](int tap) { return taps[tap]; });
     }
   }
 };
@@ -301,10 +289,9 @@ void Winograd<T, Height, Width>::input_gradient(const Map<T>& grad, const Filter
 }
 
 template <typename T, int Height, int Width>
-void Winograd<T, Height, Width>::weight_gradient(const Map<T>& grad, const Map<T>& x, const Window& window,
-                                                 float* out) {
+void Winograd<T, Height, Width>::weight_gradient(const Map<T>& grad, const Map<T>& x, const Filter& out) {
   using Shape = Tile<Height, Width>;
-  sum_outer_products<T>(Tiles<T, Shape>{grad, x, Grid::of<Shape>(x, window.dilation)}, window, out);
+  sum_outer_products<T>(Tiles<T, Shape>{grad, x, Grid::of<Shape>(x, out.dilation)}, out);
 }
 
 template struct Winograd<float, 2, 4>;

@@ -16,7 +16,14 @@ from gazeops.ops.autograd import Gradients, Needs
 from gazeops.ops.base import Op
 from gazeops.ops.convolution import reference
 from gazeops.ops.registration import Kernel
-from gazeops.ops.tensors import autocast, check_leading, check_matches, empty_channels_last, is_channels_last
+from gazeops.ops.tensors import (
+    autocast,
+    check_leading,
+    check_matches,
+    empty_channels_last,
+    empty_map,
+    is_channels_last,
+)
 from gazeops.select import rules
 
 CHANNEL_STEP = 64
@@ -109,7 +116,7 @@ _input_gradient = Kernel(
 )
 _weight_gradient = Kernel(
     f"convolution_weight_gradient{_GRADIENT}",
-    allocate=lambda grad, x, weight, *_: empty_channels_last(weight, weight.shape),
+    allocate=lambda grad, x, weight, *_: empty_map(weight),
     launch=lambda grad, x, weight, *later: kernels.compiled().convolution_weight_gradient(grad, x, *later),
 )
 
