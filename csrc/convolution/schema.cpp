@@ -10,4 +10,5 @@ STABLE_TORCH_LIBRARY_FRAGMENT(gazeops_kernels, m) {
       "-> ()");
   m.def(
       "convolution_weight_gradient(Tensor grad, Tensor x, int stride, int padding, int dilation, Tensor(a!) out) -> ()");
+  m.def("relayout(Tensor x, bool channels_last, Tensor(a!) out) -> ()");
 }

@@ -50,13 +50,24 @@ def test_accuracy(sizes, dtype, threads):
     assert all(map(torch.equal, results(function, inputs), results(function, inputs)))
 
 
-@pytest.mark.parametrize("sizes", [DIRECT[4], WINOGRAD[0]], ids=str)
-def test_the_weights_format_changes_no_bit(sizes):
-    function, (x, weight, bias) = problem(*sizes)
+@pytest.mark.parametrize("sizes", [*DIRECT[4:], *WINOGRAD[:2]], ids=str)
+@each_dtype
+@pytest.mark.parametrize("threads", [1, 4], indirect=True)
+def test_the_weights_format_changes_no_bit(sizes, dtype, threads):
+    function, (x, weight, bias) = problem(*sizes, dtype)
     for other in (weight.contiguous(), weight.mT.contiguous().mT):
         assert all(
             map(torch.equal, results(function, [x, weight, bias]), results(function, [x, other, bias]))
         )
+
+
+@pytest.mark.parametrize("sizes", [DIRECT[4], WINOGRAD[0]], ids=str)
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_the_weights_gradient_has_the_weights_strides(sizes, memory_format):
+    # Autograd would copy any other.
+    function, (x, weight, bias) = problem(*sizes)
+    weight = weight.contiguous(memory_format=memory_format).requires_grad_()
+    assert torch.autograd.grad(function(x, weight, bias).sum(), weight)[0].stride() == weight.stride()
 
 
 def test_winograd_keeps_nan_in_its_sample():
