@@ -8,7 +8,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from gazeops.cli import bench, data, demo, doctor, predict, train, tune
+from gazeops.cli import bench, data, demo, doctor, experiments, predict, train, tune
 from gazeops.errors import InputError
 
 
@@ -43,6 +43,9 @@ app.command("doctor")(doctor.doctor)
 app.add_typer(bench.app, name="bench")
 app.command("train")(train.train)
 app.command("eval")(train.evaluate)
+app.command("sweep")(experiments.sweep)
+app.command("compare")(experiments.compare)
+app.command("maps")(experiments.maps)
 app.command("data")(data.data)
 app.command("predict")(predict.predict)
 app.command("export")(predict.export)

@@ -35,17 +35,15 @@ class Map(NamedTuple):
 
 def attention_maps(
     model: GazeModel,
-    face: Tensor,
-    left_eye: Tensor | None = None,
-    right_eye: Tensor | None = None,
+    *images: Tensor,
     pixel: Pixel = LEFT_EYE,
 ) -> list[dict[str, Map]]:
     """For each face of a batch, its maps by name. The model's weights, gradients and mode stay as they are.
 
+    `images` are the model's arguments: the faces and, if it takes them, the left and right eyes.
     `pixel` is the place whose attention is shown, from (0, 0) at the top left to (1, 1).
     """
     check_pixel(pixel)
-    images = [x for x in (face, left_eye, right_eye) if x is not None]
     device = next(model.parameters()).device
     with ExitStack() as undo, torch.inference_mode(False), torch.enable_grad():
         for module in model.modules():

@@ -1,0 +1,3 @@
+from tests.train.conftest import no_plots
+
+__all__ = ["no_plots"]

@@ -1,0 +1,51 @@
+"""How sure a difference between two models is, given that both the people and the seeds are samples."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+CONFIDENCE = 0.95
+
+
+class Difference(NamedTuple):
+    mean: float
+    margin: float | None  # half the interval; None with one person and one seed
+
+
+def paired_difference(errors: np.ndarray, baseline: np.ndarray, faces: np.ndarray) -> Difference:
+    """From two [seeds, people] tables of mean errors, and each person's number of faces.
+
+    People are paired, which removes how hard each one is. That alone is too sure: a lucky seed is lucky for
+    everybody, so the spread of the seeds is added. The two tables may have different numbers of seeds.
+    """
+    from scipy.special import stdtrit
+
+    shares = faces / faces.sum()
+    by_person = errors.mean(0) - baseline.mean(0)
+    parts = []  # a variance of the mean difference, an estimate that is at least as large, and its freedom
+    if len(shares) > 1:
+        variance = _variance_over_people(by_person, shares)
+        # A few people with most of the faces count as a few.
+        parts.append((variance, variance, max(1 / np.sum(shares**2) - 1, 1)))
+    for table in (errors, baseline):
+        if (seeds := len(table)) > 1:
+            whole = np.var(table @ shares, ddof=1) / seeds
+            # What differs from person to person within a seed is in the people's variance already.
+            counted = sum(_variance_over_people(run, shares) for run in table - table.mean(0))
+            parts.append((max(whole - counted / (seeds - 1) / seeds, 0), whole, seeds - 1))
+    mean = float(by_person @ shares)
+    if not parts:
+        return Difference(mean, None)
+    variances, sizes, freedoms = np.array(parts).T
+    if variances.sum() == 0:
+        return Difference(mean, 0.0)
+    # Satterthwaite's degrees of freedom. Small samples can make them fewer than any part's own.
+    freedom = max(variances.sum() ** 2 / np.sum(sizes**2 / freedoms), freedoms.min())
+    return Difference(mean, float(stdtrit(freedom, (1 + CONFIDENCE) / 2) * np.sqrt(variances.sum())))
+
+
+def _variance_over_people(values: np.ndarray, shares: np.ndarray) -> float:
+    """Of the weighted mean. With equal shares it is the paired t-test's s² / n."""
+    if len(shares) == 1:
+        return 0.0
+    return float(np.sum((shares * (values - values @ shares)) ** 2 / (1 - shares)))
