@@ -31,8 +31,8 @@ def _root_mean_square(x: Tensor) -> float:
 
 
 def size_of(inputs: Iterable[Tensor]) -> float:
-    """The `inputs_size` of `check_tensor`: the largest magnitude in these tensors."""
-    return max(_largest(x.detach()) for x in inputs)
+    """The `inputs_size` of `check_tensor`: the largest finite magnitude in these tensors."""
+    return max(_largest(x.detach().nan_to_num(0, 0, 0)) for x in inputs if x.is_floating_point())
 
 
 def check_tensor(

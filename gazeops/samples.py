@@ -27,6 +27,7 @@ _GATED = [(16, 64, 112, 112), (16, 128, 56, 56), (16, 256, 28, 28), (16, 512, 14
 _TOKENS = [(256, 6, 197, 64), (32, 6, 785, 64), (4096, 3, 49, 32), (1, 6, 197, 64)]
 _SMALL_MAP = (4, 64, 20, 24)
 _SMALL_TOKENS = [(4, 2, 197, 64), (32, 8, 50, 32)]  # 197 leaves the kernels a short last tile
+_LONGEST_WINDOW = 64
 _CPU_BATCH_DIVISOR = 4
 
 
@@ -66,8 +67,10 @@ def _gated(shape: Shape, dtype: torch.dtype, channels_last: bool) -> Iterator[Sa
 
 def _attending(shape: Shape, dtype: torch.dtype) -> Iterator[Sample]:
     b, heads, n, d = shape
-    yield _sample(PACKED_ATTENTION, _tensor(b, n, 3, heads, d, dtype=dtype), d**-0.5)
-    yield _sample(ATTENTION, *[_tensor(*shape, dtype=dtype)] * 3, d**-0.5)
+    # Windows come with a learned bias, as in Swin.
+    for mask in [None] + [_tensor(1, heads, n, n, dtype=dtype)] * (n <= _LONGEST_WINDOW):
+        yield _sample(PACKED_ATTENTION, _tensor(b, n, 3, heads, d, dtype=dtype), mask, d**-0.5)
+        yield _sample(ATTENTION, *[_tensor(*shape, dtype=dtype)] * 3, mask, d**-0.5)
 
 
 def samples(device: torch.device, extent: Extent) -> list[Sample]:

@@ -11,7 +11,7 @@ namespace {
 constexpr float kTopWeight = 0.6f;  // past a half by more than rounding, so a query has at most one
 
 struct Note {
-  float delta, total;  // delta is to be divided by `total`, which is 1 but for rounding
+  float delta, total;  // delta is to be divided by `total`, which is 1 but for rounding, or 0 with no key
   float others;
   int32_t top;  // among the first line's keys, or -1
 };
@@ -29,6 +29,7 @@ struct KeySums {
 struct SplitGradient : AttentionGradient {
   float* shared;
   int64_t floats_per_task;
+  const MaskGradient* mask_gradient;  // if it is wanted
 
   KeySums sums_of(int64_t task, const Plan& plan) const {
     Scratch scratch(shared + task * floats_per_task);
@@ -61,6 +62,7 @@ class Backward : Scorer {
       });
       if (p.pass == Pass::kOnly || plan.crossed) for_each_line([&](const Line& line) { find_deltas(line); });
       for_each_line([&](const Line& line) { softmax_backward(line); });
+      if (p.mask_gradient) p.mask_gradient->add(task, queries, dscores.along);
       for_each_slice(width, {q, k, dq, dk}, {}, [&](Range slice) {
         const PerLine key_slice = take(k, slice, k_room);
         give(dq, slice, result, p.pass == Pass::kSecond, [&](Stack to, bool add) {
@@ -90,20 +92,21 @@ class Backward : Scorer {
     if (is_last && plan.parts == 1) copy_out(room, window(to, slice), task, p.pass == Pass::kSecond);
   }
 
-  // Turns scores into weights. The log-sum-exp is used as two floats: one would put its rounding, which grows with
-  // the scores, into every weight.
+  // Turns scores into weights.
   template <bool Rough>
   void weigh(const Line& line) const {
-    const auto lse = per_query<double>(p.lse, task, line, queries.first);
-    float *highs = numbers[line][0], *lows = numbers[line][1];
-    for (int64_t i = 0; i < round_up(line.queries); ++i) {
-      const double whole = i < line.queries ? lse[i] : 0;
-      highs[i] = whole, lows[i] = whole - float(whole);
+    const auto lse = per_query<LogSumExp>(p.lse, task, line, queries.first);
+    float *peaks = numbers[line][0], *factors = numbers[line][1];
+    const int64_t count = line.queries;
+    for (int64_t i = 0; i < round_up(count); ++i) {
+      const LogSumExp found = i < count ? lse[i] : LogSumExp{0, 1};
+      peaks[i] = found.peak, factors[i] = found.total;
     }
-    for (int64_t j = 0, count = line.queries; j < line.keys; ++j) {
+    for (int64_t i = 0; i < count; i += kLanes) store(factors + i, inverse_or_zero(load(factors + i)));
+    for (int64_t j = 0; j < line.keys; ++j) {
       float* s = scores[line][j];
       for (int64_t i = 0; i < count; i += kLanes) {
-        store(s + i, exp<Rough>(load(s + i) - load(highs + i) - load(lows + i)));
+        store(s + i, exp<Rough>(load(s + i) - load(peaks + i)) * load(factors + i));
       }
     }
   }
@@ -143,7 +146,7 @@ class Backward : Scorer {
     const Matrix s = scores[line], ds = dscores[line];
     const bool joins = follows(p, line), is_final = ends(p, line);
     float* deltas = numbers[line][0];
-    for (int64_t i = 0; i < line.queries; ++i) deltas[i] = notes[i].delta / notes[i].total;
+    for (int64_t i = 0; i < line.queries; ++i) deltas[i] = notes[i].total == 0 ? 0 : notes[i].delta / notes[i].total;
     for (int64_t i = 0; i < line.queries; i += kLanes) {
       const Vec delta = load(deltas + i);
       IntVec top = IntVec{} - 1;
@@ -242,14 +245,23 @@ Tensor prepare_gradients(const Tensor& grad, const Tensor& dq, const Tensor& dk,
 void run_backward(const AttentionGradient& p, Range samples) {
   if (samples.count * p.q.line.size == 0) return;
   const Plan plan = plan_of(p, samples, p.grad);
-  if (plan.parts == 1) return run_tasks<Backward>(SplitGradient{p, nullptr, 0}, plan);
-  Scratch measured;
-  KeySums(p, plan, measured);
-  const Tensor shared = torch::stable::empty({plan.tasks() * measured.used()}, ScalarType::Float, std::nullopt,
-                                             torch::stable::Device(torch::headeronly::DeviceType::CPU));
-  const SplitGradient split = {p, static_cast<float*>(shared.data_ptr()), measured.used()};
-  run_tasks<Backward>(split, plan);
-  run_tasks<JoinParts>(split, plan);
+  std::optional<MaskGradient> mask_gradient;
+  SplitGradient split = {p, nullptr, 0, p.dmask ? &mask_gradient.emplace(*p.dmask, plan) : nullptr};
+  std::optional<Tensor> shared;
+  if (plan.parts > 1) {
+    Scratch measured;
+    KeySums(p, plan, measured);
+    shared = torch::stable::empty({plan.tasks() * measured.used()}, ScalarType::Float, std::nullopt,
+                                  torch::stable::Device(torch::headeronly::DeviceType::CPU));
+    split.shared = static_cast<float*>(shared->data_ptr()), split.floats_per_task = measured.used();
+  }
+  if (mask_gradient && mask_gradient->has_sums()) {
+    run_tasks<Backward>(split, plan, mask_gradient->runs(), [&](int64_t run) { return mask_gradient->tasks_of(run); });
+    mask_gradient->finish();
+  } else {
+    run_tasks<Backward>(split, plan);
+  }
+  if (plan.parts > 1) run_tasks<JoinParts>(split, plan);
 }
 
 void add_top_keys(const AttentionGradient& p, Range samples) {

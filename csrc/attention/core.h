@@ -17,11 +17,13 @@ struct Attention {
   Lines q, k, v, out, lse;
   float scale;
   Pass pass;
-  bool skip_self;  // query i does not see key i
+  bool skip_self;             // query i does not see key i
+  std::optional<Lines> mask;  // only with Pass::kOnly; see mask.h
 };
 
 struct AttentionGradient : Attention {
   Lines grad, dq, dk, dv, notes;
+  std::optional<Lines> dmask;
 };
 
 // Checks the tensors that only backward has, and readies its outputs. Returns room for its notes on each query.

@@ -1,5 +1,3 @@
-#include <cmath>
-
 #include "attention/scores.h"
 
 namespace gazeops::cpu {
@@ -29,25 +27,20 @@ class Forward : Scorer {
   }
 
  private:
-  // Until a query has met all keys, this stands in the place of its log-sum-exp.
-  struct Running {
-    float peak, total;
-  };
-
   // Leaves weights that are not yet divided by their total, and in `numbers` the factors for their weighted sum and
   // for the output of earlier keys.
   template <bool Rough>
   void softmax(const Line& line) const {
-    const auto lse = per_query<double>(p.lse, task, line, queries.first);
+    const auto lse = per_query<LogSumExp>(p.lse, task, line, queries.first);
     float *peaks = numbers[line][0], *totals = numbers[line][1];
-    const bool joins = follows(p, line), is_final = ends(p, line);
+    const bool joins = follows(p, line);
     for (int64_t i = 0; joins && i < round_up(line.queries); ++i) {
-      const Running before = i < line.queries ? std::bit_cast<Running>(lse[i]) : Running{0, 1};
+      const LogSumExp before = i < line.queries ? lse[i] : LogSumExp{0, 1};
       peaks[i] = before.peak, totals[i] = before.total;
     }
     for (int64_t i = 0; i < line.queries; i += kLanes) {
       const Matrix s = {scores[line].data + i, scores[line].pitch};
-      const Vec before = joins ? load(peaks + i) : splat(-kInfinity);
+      const Vec before = joins ? load(peaks + i) : splat(std::numeric_limits<float>::lowest());  // -inf would give NaN
       const Vec peak = fold(line.keys, before, [=](Vec top, int64_t j) { return max(load(s[j]), top); }, max);
       const Vec share = joins ? load(totals + i) * exp(before - peak) : Vec{};
       const Vec total = share + sum_over(line.keys, [=](int64_t j) {
@@ -55,12 +48,9 @@ class Forward : Scorer {
         store(s[j], weight);
         return weight;
       });
-      store(peaks + i, 1.f / total);
-      store(totals + i, share / total);
-      for (int64_t j = 0; j < std::min<int64_t>(kLanes, line.queries - i); ++j) {
-        lse[i + j] = is_final ? peak[j] + std::log(double{total[j]})
-                              : std::bit_cast<double>(Running{peak[j], total[j]});
-      }
+      store(peaks + i, inverse_or_zero(total));
+      store(totals + i, total == 0 ? Vec{} : share / total);
+      for (int64_t j = 0; j < std::min<int64_t>(kLanes, line.queries - i); ++j) lse[i + j] = {peak[j], total[j]};
     }
   }
 

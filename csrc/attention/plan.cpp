@@ -58,12 +58,11 @@ Task Plan::task(int64_t index) const {
   return {{samples.first + group / groups, first, std::min(lines, all_lines - first)}, index, index % parts};
 }
 
-void for_each_run(const Plan& plan, int64_t floats, const std::function<void(Range, Scratch)>& body) {
-  const int64_t runs = std::min<int64_t>(plan.tasks(), 8 * torch::stable::get_num_threads());
+void for_each_run(const Plan& plan, int64_t runs, int64_t floats, const std::function<void(int64_t, Scratch)>& body) {
   for_each_task(runs, plan.work * plan.tasks() / runs, floats, [&](int64_t turn, float* memory) {
     // Neighbouring runs may share the cache lines at their edge, so all even ones go before the odd ones.
     const int64_t evens = ceil_div(runs, 2), run = turn < evens ? 2 * turn : 2 * (turn - evens) + 1;
-    body(share_of(plan.tasks(), run, runs), Scratch(memory));
+    body(run, Scratch(memory));
   });
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <numeric>
 
 #include "core/lines.h"
 
@@ -63,19 +64,35 @@ struct Plan {
   int64_t work;                      // a task's rough cost
 };
 
-// Calls body(tasks, scratch) on runs of neighbouring tasks.
-void for_each_run(const Plan& plan, int64_t floats, const std::function<void(Range, Scratch)>& body);
+using TasksOf = std::function<std::vector<int64_t>(int64_t run)>;
 
-// Runs Kernel(problem, plan, scratch).run(task, next) for all tasks. `next` is the thread's next task, if it is known.
+// Calls body(run, scratch) for each of the runs into which a plan's tasks are dealt.
+void for_each_run(const Plan& plan, int64_t runs, int64_t floats, const std::function<void(int64_t, Scratch)>& body);
+
+// Runs Kernel(problem, plan, scratch).run(task, next) for all tasks. A thread takes a run at a time, and does the tasks
+// that tasks_of(run) lists in their order. `next` is the thread's next task, if it is known.
 template <typename Kernel, typename Problem>
-void run_tasks(const Problem& problem, const Plan& plan) {
+void run_tasks(const Problem& problem, const Plan& plan, int64_t runs, const TasksOf& tasks_of) {
   Scratch measured;
   Kernel(problem, plan, measured);
-  for_each_run(plan, measured.used(), [&](Range tasks, Scratch scratch) {
+  for_each_run(plan, runs, measured.used(), [&](int64_t run, Scratch scratch) {
     Kernel kernel(problem, plan, scratch);
-    for (int64_t i = tasks.first, end = i + tasks.count; i < end; ++i) {
-      kernel.run(plan.task(i), i + 1 < end ? std::optional(plan.task(i + 1)) : std::nullopt);
+    const std::vector<int64_t> tasks = tasks_of(run);
+    for (size_t i = 0; i < tasks.size(); ++i) {
+      kernel.run(plan.task(tasks[i]), i + 1 < tasks.size() ? std::optional(plan.task(tasks[i + 1])) : std::nullopt);
     }
+  });
+}
+
+// The same, in runs of neighbouring tasks.
+template <typename Kernel, typename Problem>
+void run_tasks(const Problem& problem, const Plan& plan) {
+  const int64_t runs = std::min<int64_t>(plan.tasks(), 8 * torch::stable::get_num_threads());
+  run_tasks<Kernel>(problem, plan, runs, [&](int64_t run) {
+    const Range range = share_of(plan.tasks(), run, runs);
+    std::vector<int64_t> tasks(range.count);
+    std::iota(tasks.begin(), tasks.end(), range.first);
+    return tasks;
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include "attention/block.h"
 #include "attention/core.h"
+#include "attention/mask.h"
 
 namespace gazeops::cpu {
 
@@ -20,6 +21,14 @@ template <typename Term>
 GAZEOPS_INLINE Vec sum_over(int64_t keys, const Term& term) {
   return fold(keys, Vec{}, [&](Vec total, int64_t j) { return total + term(j); }, std::plus{});
 }
+
+// A query's log-sum-exp is peak + log(total), and its place in `lse` holds the two terms. Their sum would lose the second
+// beside a mask's huge negative numbers.
+struct LogSumExp {
+  float peak, total;  // total is 0 if the query sees no key
+};
+
+GAZEOPS_INLINE Vec inverse_or_zero(Vec total) { return total == 0 ? Vec{} : 1.f / total; }
 
 // One T for each query of a line.
 template <typename T>
@@ -60,6 +69,7 @@ class Scorer : protected Block {
       correlate(take(q, slice, query_room), take(k, slice, k_room), slice, turned, scores, p.scale);
     });
     precision = usual;
+    if (p.mask) add_mask(*p.mask, task, queries, scores.along);
     for_each_line([&](const Line& line) {
       if (!p.skip_self && !line.across) return;
       for (int64_t i = 0; i < line.queries; ++i) scores[line][queries.first + i][i] = -kInfinity;

@@ -40,7 +40,7 @@ def launch(
 ) -> None:
     """Run `kernel(*tensors, *numbers, settings)`.
 
-    `tensors` are `Strided` or plain tensors, the first one `Strided`. `settings` is the kernel's one
+    `tensors` are `Strided`, plain or None, the first one `Strided`. `settings` is the kernel's one
     constexpr: a named tuple that includes `warps`, `stages` and `registers` (a cap, or None).
     """
     if programs > MAX_PROGRAMS:
@@ -50,7 +50,7 @@ def launch(
     first = tensors[0].data
     device = first.get_device()
     # All that Triton specialises on. Its own look-up of the same costs several times the launch.
-    key = (kernel.fn, device, first.dtype, programs, numbers, settings, *map(_layout, tensors))
+    key = (kernel.fn, device, programs, numbers, settings, *map(_layout, tensors))
     # Triton takes the current device, and torch's current stream on it.
     with torch.cuda.device(device):
         if plan := _plans.get(key):
@@ -65,5 +65,7 @@ def launch(
             _plans[key] = compiled[grid]
 
 
-def _layout(x: Strided | Tensor) -> Any:
-    return (x.data.data_ptr() % 16, x.strides) if type(x) is Strided else x.data_ptr() % 16  # type: ignore[union-attr]
+def _layout(x: Strided | Tensor | None) -> Any:
+    if isinstance(x, Strided):
+        return x.data.data_ptr() % 16, x.data.dtype, x.strides
+    return None if x is None else (x.data_ptr() % 16, x.dtype)

@@ -30,8 +30,8 @@ class Described(NamedTuple):
 
     @property
     def order(self) -> list[int]:
-        """The axes from the outermost in memory to the innermost."""
-        return sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
+        """The axes from the outermost in memory to the innermost. Expanded ones come first."""
+        return sorted(range(len(self.shape)), key=lambda axis: -(self.strides[axis] or math.inf))
 
     @property
     def layout(self) -> str:
@@ -54,6 +54,8 @@ class Described(NamedTuple):
             values.uniform_(0.5, 1.5, generator=generator)
         elif values.is_floating_point():
             values.normal_(std=1 if batched else math.prod(self.shape[1:]) ** -0.5, generator=generator)
+        elif values.dtype == torch.bool:  # a mask, which hides some keys
+            values.bernoulli_(0.75, generator=generator)
         return values.as_strided(self.shape, strides).detach().requires_grad_(self.needs_gradient)
 
     def _dense_strides(self, shape: Shape) -> Shape:
@@ -92,7 +94,7 @@ class Call(NamedTuple):
 
     def __str__(self) -> str:
         first = self.tensors[0]
-        shapes = dict.fromkeys("×".join(map(str, x.shape)) for x in self.tensors[:3] if len(x.shape) > 1)
+        shapes = dict.fromkeys("×".join(map(str, x.shape)) for x in self.tensors[:4] if len(x.shape) > 1)
         words = [self.op, ", ".join(shapes), first.dtype]
         words += ["channels_last"] * (len(first.shape) == 4 and first.layout == "231")
         words += ["TF32"] * any(self.tf32) + ["forward only"] * (not self.trains)
@@ -103,14 +105,17 @@ class Call(NamedTuple):
 
         def kind(x: Any) -> Any:
             if isinstance(x, Described):
-                return [_size_class(n) for n in x.shape[1:]], x.layout, x.dtype, x.needs_gradient
+                broadcast = x.shape[:1] == (1,) != self.tensors[0].shape[:1]
+                return broadcast, [_size_class(n) for n in x.shape[1:]], x.layout, x.dtype, x.needs_gradient
             return math.frexp(x)[1] if isinstance(x, float) else x
 
         return "check", self.op, self.tf32, [kind(x) for x in self.arguments]
 
     def family(self) -> Any:
         """Equal for calls that differ mainly in size, so that one's timing says something of another's."""
-        return self.op, self.setting, self.tf32, self.trains, self.tensors[0].dtype, self.tensors[0].layout
+        # For each tensor: a mask, and still more its gradient, sends PyTorch to another kernel.
+        trained = [x.needs_gradient for x in self.tensors]
+        return self.op, self.setting, self.tf32, trained, self.tensors[0].dtype, self.tensors[0].layout
 
     def kind_to_time(self) -> Any:
         """Equal for calls of one family and with the same options, whose sizes are within a factor of 2."""

@@ -105,7 +105,8 @@ def _smaller(op: "Op", call: Call, longest: int) -> Call:
     shapes = op.shortened([x.shape for x in batched.values()], lambda n: min(n, longest + n % 64))
     sample = max(math.prod(shape[1:]) for shape in shapes)
     batch = min(shapes[0][0], max(_CHECKED_ELEMENTS // sample, 2))
-    resized = {i: x.resized((batch, *s[1:])) for (i, x), s in zip(batched.items(), shapes, strict=True)}
+    shapes = [(min(batch, samples), *sides) for samples, *sides in shapes]  # a broadcast batch stays 1
+    resized = {i: x.resized(shape) for (i, x), shape in zip(batched.items(), shapes, strict=True)}
     return call._replace(arguments=tuple(resized.get(i, x) for i, x in enumerate(call.arguments)))
 
 

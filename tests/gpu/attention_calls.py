@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 import gazeops
+from tests.ops.specs.attention import masked_attention
 
 
 class Call(NamedTuple):
@@ -27,6 +28,18 @@ class Call(NamedTuple):
 def _attention(name, queries, keys, width, v_width, dtype=torch.bfloat16, tf32=False):
     shapes = [(1, 1, queries, width), (1, 1, keys, width), (1, 1, keys, v_width)]
     return Call(name, gazeops.attention, shapes, dtype, tf32=tf32)
+
+
+def _biased(name, heads, queries, keys, width, v_width, bias_rows, dtype=torch.bfloat16, tf32=False):
+    """The heads share a bias with a gradient."""
+    shapes = [(1, heads, queries, width), (1, heads, keys, width), (1, heads, keys, v_width)]
+    return Call(name, masked_attention, [*shapes, (1, 1, bias_rows, keys)], dtype, tf32=tf32)
+
+
+def _below_the_diagonal(q, k, v):
+    """The first query sees no key."""
+    sees = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril(-1)
+    return masked_attention(q, k, v, sees)
 
 
 def _scaled_criss_cross(q, k, v):
@@ -61,6 +74,12 @@ CALLS = [
         for tf32 in (False, True)
         for width in (8, 40, 72)
     ),
+    _biased("masked-window", 2, 49, 49, 32, 32, 49),
+    _attention("masked-head", 69, 69, 64, 64)._replace(function=_below_the_diagonal),
+    # Masks add the same few lines to the other settings, so these are variants: see calls.py.
+    _biased("variant-masked-head", 2, 69, 37, 64, 64, 1),
+    _biased("variant-masked-widest", 1, 33, 33, 136, 72, 33),
+    _biased("variant-masked-tf32", 1, 33, 33, 40, 40, 33, torch.float32, tf32=True),
     _products("products", torch.channels_last),
     _products("products-nchw", torch.contiguous_format),
 ]

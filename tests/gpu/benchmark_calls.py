@@ -9,6 +9,7 @@ from gazeops.benchmarks.absent_gpu import compiling_for, each_candidate
 from gazeops.benchmarks.cases import attention, strips
 from gazeops.benchmarks.cases import criss_cross as criss_cross_cases
 from tests.gpu.calls import distinct
+from tests.ops.specs.attention import masked_attention
 
 LAYOUTS = torch.channels_last, torch.contiguous_format
 MAPS = list(itertools.product(criss_cross_cases.SHAPES, LAYOUTS))
@@ -38,6 +39,10 @@ def attention_binaries(architecture):
         for b, heads, tokens, width in attention.SHORT + attention.OTHER:
             for _ in each_candidate():
                 forward_and_backward(gazeops.packed_attention, [(b, tokens, 3, heads, width)])
+        for b, heads, tokens, width in attention.WINDOWS[:1]:
+            forward_and_backward(
+                masked_attention, [*[(b, heads, tokens, width)] * 3, (1, heads, tokens, tokens)]
+            )
         for (b, channels, h, w), layout in MAPS:
             for _ in each_candidate():
                 criss_cross(b, channels // 8, channels, h, w, layout)

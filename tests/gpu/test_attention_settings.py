@@ -17,12 +17,12 @@ on_hopper = pytest.mark.parametrize("architecture", [90])
 SIZES = [size + more for size in (16, 32, 64, 128, 256, 1024) for more in (0, 1)]
 
 
-@pytest.mark.parametrize("hopper", [True, False])
+@pytest.mark.parametrize(("hopper", "masked"), [(True, False), (False, False), (True, True)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_candidates_hold_their_calls(dtype, hopper):
+def test_candidates_hold_their_calls(dtype, hopper, masked):
     offered = {}
     for width, v_width, length in itertools.product([s for s in SIZES if s <= 256], SIZES, SIZES):
-        forward, backward = launches_for(dtype, "ieee", hopper, width, v_width, length)
+        forward, backward = launches_for(dtype, "ieee", hopper, width, v_width, length, masked)
         for name, candidates in (forward, backward):
             assert offered.setdefault(name, candidates) == candidates
             assert all(width <= s.width for s in candidates.values())

@@ -1,18 +1,20 @@
 """Attention on separate q, k and v, and on one packed projection."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gazeops.ops import kernels
-from gazeops.ops.attention import reference
+from gazeops.ops.attention import masks, reference
 from gazeops.ops.autograd import Gradients, Needs
 from gazeops.ops.base import Op
 from gazeops.ops.registration import Kernel
 from gazeops.ops.tensors import autocast, check_leading, check_matches
 from gazeops.select import rules
+from gazeops.select.calls import Shape
 
 MAX_GPU_WIDTH = 256  # of queries and keys, which a program holds whole; values may be of any width
 
@@ -48,6 +50,11 @@ class _AttentionOp(Op):
     family = "attention"
     kept_outputs = (0, 1)
     peer_is_a_library = True
+    mask_index: ClassVar[int]
+
+    def shortened(self, shapes: Sequence[Shape], shorten: Callable[[int], int]) -> list[Shape]:
+        mask = [(b, *map(shorten, sides)) for b, *sides in shapes[self.mask_index :]]
+        return [*super().shortened(shapes[: self.mask_index], shorten), *mask]
 
     def differentiable_reference(self, *inputs: Any) -> Any:
         with sdpa_kernel(SDPBackend.MATH):  # the fused back ends have no second derivative
@@ -55,28 +62,30 @@ class _AttentionOp(Op):
 
 
 class _Attention(_AttentionOp):
-    schema = "attention(Tensor q, Tensor k, Tensor v, float scale) -> (Tensor, Tensor)"
+    schema = "attention(Tensor q, Tensor k, Tensor v, Tensor? attn_mask, float scale) -> (Tensor, Tensor)"
     reference = staticmethod(reference.attention)
-    batched_inputs = 3
+    batched_inputs = 4
     length_axes = (1, 2)
+    mask_index = 3
 
-    def check(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> None:
+    def check(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> None:
         for name, x in (("q", q), ("k", k), ("v", v)):
             check_leading(name, x, "B, heads, N, D")
-        (b, heads, _, width), keys = q.shape, k.shape[2]
+        (b, heads, queries, width), keys = q.shape, k.shape[2]
         check_matches("k", k, (b, heads, keys, width), "q", q)
         check_matches("v", v, (b, heads, keys, v.shape[3]), "k", k)
+        if mask is not None:
+            masks.check(mask, (b, heads, queries, keys), "q", q)
 
-    def unsupported(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> str | None:
+    def unsupported(self, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> str | None:
         return _unsupported(q, q.shape[2], k.shape[2], q.shape[3], v.shape[3])
 
-    def slower(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> str | None:
+    def slower(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> str | None:
         (b, heads, queries, width), (_, _, keys, v_width) = q.shape, v.shape
         return rules.attention(q.dtype, b * heads, queries, keys, width + v_width)
 
-    def allocate(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        b, heads, n, _ = q.shape
-        return _empty_tokens(q, v.shape[3]), q.new_empty(b, heads, n, dtype=torch.float64)
+    def allocate(self, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        return _empty_tokens(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float64)
 
     def backward(
         self,
@@ -85,42 +94,56 @@ class _Attention(_AttentionOp):
         q: Tensor,
         k: Tensor,
         v: Tensor,
+        mask: Tensor | None,
         scale: float,
         out: Tensor,
         lse: Tensor,
     ) -> Gradients:
-        return _backward(grad, q, k, v, out, lse, scale)
+        return _backward(grad, q, k, v, mask, out, lse, scale, needs[self.mask_index])
 
 
 class _PackedAttention(_AttentionOp):
-    schema = "packed_attention(Tensor qkv, float scale) -> (Tensor, Tensor)"
+    schema = "packed_attention(Tensor qkv, Tensor? attn_mask, float scale) -> (Tensor, Tensor)"
     reference = staticmethod(reference.packed_attention)
+    batched_inputs = 2
     length_axes = (1, 3)
+    mask_index = 1
 
-    def check(self, qkv: Tensor, scale: float) -> None:
+    def check(self, qkv: Tensor, mask: Tensor | None, scale: float) -> None:
         check_leading("qkv", qkv, "B, N, 3, heads, D")
-        if qkv.shape[2] != 3:
+        b, n, three, heads, _ = qkv.shape
+        if three != 3:
             raise ValueError(f"qkv must have shape [B, N, 3, heads, D], got {list(qkv.shape)}")
+        if mask is not None:
+            masks.check(mask, (b, heads, n, n), "qkv", qkv)
 
-    def unsupported(self, qkv: Tensor, scale: float) -> str | None:
+    def unsupported(self, qkv: Tensor, mask: Tensor | None, scale: float) -> str | None:
         _, n, _, _, width = qkv.shape
         return _unsupported(qkv, n, n, width, width)
 
-    def slower(self, qkv: Tensor, scale: float) -> str | None:
+    def slower(self, qkv: Tensor, mask: Tensor | None, scale: float) -> str | None:
         b, n, _, heads, width = qkv.shape
         return rules.attention(qkv.dtype, b * heads, n, n, 2 * width)
 
-    def allocate(self, qkv: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    def allocate(self, qkv: Tensor, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
         b, n, _, heads, width = qkv.shape
         return qkv.new_empty(b, n, heads, width), qkv.new_empty(b, heads, n, dtype=torch.float64)
 
-    def launch(self, qkv: Tensor, scale: float, out: Tensor, lse: Tensor) -> None:
-        kernels.triton_or_cpu("attention", qkv).attention(*_unpack(qkv), scale, out.transpose(1, 2), lse)
+    def launch(self, qkv: Tensor, mask: Tensor | None, scale: float, out: Tensor, lse: Tensor) -> None:
+        found = kernels.triton_or_cpu("attention", qkv)
+        found.attention(*_unpack(qkv), mask, scale, out.transpose(1, 2), lse)
 
     def backward(
-        self, needs: Needs, grad: Tensor, qkv: Tensor, scale: float, out: Tensor, lse: Tensor
+        self,
+        needs: Needs,
+        grad: Tensor,
+        qkv: Tensor,
+        mask: Tensor | None,
+        scale: float,
+        out: Tensor,
+        lse: Tensor,
     ) -> Gradients:
-        return (_packed_backward(grad, qkv, out, lse, scale),)
+        return _packed_backward(grad, qkv, mask, out, lse, scale, needs[self.mask_index])
 
 
 def _unsupported(x: Tensor, queries: int, keys: int, width: int, v_width: int) -> str | None:
@@ -140,39 +163,63 @@ PACKED_ATTENTION = _PackedAttention()
 
 
 def _check_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    scale: float,
+    _: bool,
 ) -> None:
-    ATTENTION.check(q, k, v, scale)
+    ATTENTION.check(q, k, v, mask, scale)
     check_saved(grad, out, lse, (*q.shape[:3], v.shape[3]), q.shape[:3], v)
 
 
+def _allocate_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any
+) -> Gradients:
+    return *(_empty_tokens(x, x.shape[3]) for x in (q, k, v)), masks.empty_gradient(mask, wanted=rest[-1])
+
+
+def _launch_backward(grad: Tensor, *rest: Any) -> None:
+    *inputs, _, dq, dk, dv, dmask = rest
+    # Nothing is summed in an empty batch, and a softmax does not change if all of its scores shift alike.
+    if dmask is not None and (grad.numel() == 0 or dmask.shape[3] == 1):
+        dmask.zero_()
+        dmask = None
+    kernels.triton_or_cpu("attention", grad).attention_backward(grad, *inputs, dq, dk, dv, dmask)
+
+
 _backward = Kernel(
-    "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, float scale) "
-    "-> (Tensor, Tensor, Tensor)",
-    allocate=lambda grad, q, k, v, *_: tuple(_empty_tokens(x, x.shape[3]) for x in (q, k, v)),
+    "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? attn_mask, Tensor out, "
+    "Tensor lse, float scale, bool mask_gradient) -> (Tensor, Tensor, Tensor, Tensor?)",
+    allocate=_allocate_backward,
+    launch=_launch_backward,
     check=_check_backward,
     toolkit="triton",
-    family="attention",
 )
 
 
-def _check_packed_backward(grad: Tensor, qkv: Tensor, out: Tensor, lse: Tensor, scale: float) -> None:
-    PACKED_ATTENTION.check(qkv, scale)
-    b, n, _, heads, width = qkv.shape
+def _check_packed_backward(
+    grad: Tensor, qkv: Tensor, mask: Tensor | None, out: Tensor, lse: Tensor, scale: float, _: bool
+) -> None:
+    PACKED_ATTENTION.check(qkv, mask, scale)
+    (b, n), (heads, width) = qkv.shape[:2], qkv.shape[3:]
     check_saved(grad, out, lse, (b, n, heads, width), (b, heads, n), qkv)
 
 
-def _launch_packed_backward(
-    grad: Tensor, qkv: Tensor, out: Tensor, lse: Tensor, scale: float, dqkv: Tensor
-) -> None:
-    kernels.triton_or_cpu("attention", qkv).attention_backward(
-        grad.transpose(1, 2), *_unpack(qkv), out.transpose(1, 2), lse, scale, *_unpack(dqkv)
-    )
+def _launch_packed_backward(grad: Tensor, qkv: Tensor, mask: Tensor | None, out: Tensor, *rest: Any) -> None:
+    *others, dqkv, dmask = rest
+    grad, out = grad.transpose(1, 2), out.transpose(1, 2)
+    _launch_backward(grad, *_unpack(qkv), mask, out, *others, *_unpack(dqkv), dmask)
 
 
 _packed_backward = Kernel(
-    "packed_attention_backward(Tensor grad, Tensor qkv, Tensor out, Tensor lse, float scale) -> Tensor",
-    allocate=lambda grad, qkv, *_: qkv.new_empty(qkv.shape),
+    "packed_attention_backward(Tensor grad, Tensor qkv, Tensor? attn_mask, Tensor out, Tensor lse, "
+    "float scale, bool mask_gradient) -> (Tensor, Tensor?)",
+    allocate=lambda grad, qkv, mask, *rest: (qkv.new_empty(qkv.shape), masks.empty_gradient(mask, rest[-1])),
     launch=_launch_packed_backward,
     check=_check_packed_backward,
     toolkit="triton",
@@ -208,9 +255,7 @@ def attention(
         >>> gazeops.attention(q, k, v).shape
         torch.Size([8, 6, 197, 64])
     """
-    if attn_mask is not None:
-        return reference.attention(q, k, v, _scale_for(q, scale), attn_mask)
-    return ATTENTION(*autocast(q, k, v), _scale_for(q, scale))
+    return ATTENTION(*autocast(q, k, v), masks.prepared(attn_mask), _scale_for(q, scale))
 
 
 def packed_attention(qkv: Tensor, scale: float | None = None, *, attn_mask: Tensor | None = None) -> Tensor:
@@ -229,6 +274,4 @@ def packed_attention(qkv: Tensor, scale: float | None = None, *, attn_mask: Tens
         >>> gazeops.packed_attention(qkv.unflatten(2, (3, 6, 64))).flatten(2).shape
         torch.Size([8, 197, 384])
     """
-    if attn_mask is not None:
-        return reference.packed_attention(qkv, _scale_for(qkv, scale), attn_mask)
-    return PACKED_ATTENTION(*autocast(qkv), _scale_for(qkv, scale))
+    return PACKED_ATTENTION(*autocast(qkv), masks.prepared(attn_mask), _scale_for(qkv, scale))

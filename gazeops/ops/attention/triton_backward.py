@@ -16,12 +16,14 @@ from gazeops.ops.attention.triton_statistics import delta_of, softmax, statistic
 from gazeops.ops.attention.triton_tiles import (
     elements,
     load,
+    mask_of,
     product,
     scores,
     sequence_of,
     store,
     sum_so_far,
     tail_start,
+    wide_product,
 )
 
 
@@ -40,25 +42,17 @@ class _Job(NamedTuple):
     scale: Any
     columns: Any
     add: Any
+    mask: Any
 
 
 @triton.jit
 def _weights(job, k_tile, q_tile, first_key, first_query, S: tl.constexpr):
     """Pᵀ. Keys are the rows, so P and dS reach the products for dv and dk in registers."""
     query, key = first_query + tl.arange(0, q_tile.shape[0]), first_key + tl.arange(0, k_tile.shape[0])
-    found = scores(k_tile, q_tile, query[None, :], key[:, None], job.k.length, job.scale, job.columns, S)
-    return softmax(found, job.statistics, first_query, 0, q_tile.dtype)
-
-
-@triton.jit
-def _wide_product(a, b, a_token, b_token, ROWS: tl.constexpr, COLS: tl.constexpr, S: tl.constexpr):
-    """A tile of a·bᵀ, summed slice by slice of the channels."""
-    total = tl.full((ROWS, COLS), 0, tl.float32)
-    for channel in range(0, a.width, S.v_width):
-        a_slice = load(a, a_token, channel, ROWS, S.v_width)
-        b_slice = load(b, b_token, channel, COLS, S.v_width)
-        total = product(a_slice, tl.trans(b_slice), total, S)
-    return total
+    found = scores(
+        k_tile, q_tile, query[None, :], key[:, None], job.k.length, job.scale, job.columns, job.mask, S
+    )
+    return softmax(found, job.statistics, first_query, 0, q_tile.dtype, S)
 
 
 @triton.jit
@@ -111,7 +105,7 @@ def _keys_without_dv(job, k_tile, first_key, dq_begun, KEYS: tl.constexpr, S: tl
     dk_sum = sum_so_far(job.dk, first_key, 0, KEYS, S.width, job.add)
     for start in tl.range(0, job.q.length, S.queries, disable_licm=True):
         q_tile = load(job.q, start, 0, S.queries, S.width)
-        dweights = _wide_product(job.v, job.grad, first_key, start, KEYS, S.queries, S)
+        dweights = wide_product(job.v, job.grad, first_key, start, KEYS, S.queries, S)
         weights = _weights(job, k_tile, q_tile, first_key, start, S)
         dk_sum = _add_to_dq_and_dk(job, dk_sum, weights, dweights, q_tile, k_tile, start, dq_begun, S)
     return dk_sum
@@ -157,10 +151,12 @@ def _finish_queries(job, first, add_dq, S: tl.constexpr):
         if S.dv == "held":
             dweights = product(grad_tile, tl.trans(load(job.v, start, 0, S.queries, S.v_width)), None, S)
         else:
-            dweights = _wide_product(job.grad, job.v, first, start, S.keys, S.queries, S)
+            dweights = wide_product(job.grad, job.v, first, start, S.keys, S.queries, S)
         key = start + tl.arange(0, S.queries)
-        found = scores(q_tile, k_tile, query[:, None], key[None, :], job.k.length, job.scale, job.columns, S)
-        weights = softmax(found, job.statistics, first, 1, q_tile.dtype)
+        found = scores(
+            q_tile, k_tile, query[:, None], key[None, :], job.k.length, job.scale, job.columns, job.mask, S
+        )
+        weights = softmax(found, job.statistics, first, 1, q_tile.dtype, S)
         delta = delta_of(job.statistics, first, S.keys, 1)
         dscores = (weights * (dweights - delta) * job.scale).to(q_tile.dtype)
         dq_sum = product(dscores, k_tile, dq_sum, S)
@@ -181,7 +177,7 @@ def _finish_values(job, first_key, channel, S: tl.constexpr):
 
 @triton.jit(do_not_specialize=["lines", "queries", "keys", "columns", "add", "add_dq", "shares", "team"])
 def backward(
-    q, k, dq, dk, earlier_dv, v, grad, dv, statistics,
+    q, k, dq, dk, earlier_dv, v, grad, dv, statistics, mask,
     scale, lines, queries, keys, width, v_width, columns, add, add_dq, shares, team, S: tl.constexpr
 ):  # fmt: skip
     """A sequence has a `team` of programs, which are neighbours, so that they meet its tensors in L2.
@@ -201,8 +197,8 @@ def backward(
         sequence_of(dk, index, lines, keys, width),
         sequence_of(dv, index, lines, keys, v_width, S.planar),
         sequence_of(earlier_dv, index, lines, keys, v_width),
-        statistics_of(statistics, index, queries, q.data.dtype.element_ty),
-        scale, columns != 0, add != 0,
+        statistics_of(statistics, index, queries, q.data.dtype.element_ty, S),
+        scale, columns != 0, add != 0, mask_of(mask, index, lines, queries, keys, S),
     )  # fmt: skip
     first_of_dv = shares
     if S.dq_apart:

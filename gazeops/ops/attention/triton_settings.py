@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,6 +29,7 @@ class Settings(NamedTuple):
     registers: int | None = None  # a cap, so that more programs share a multiprocessor
     precision: str = "ieee"
     planar: int = 0  # v and what has its size are NCHW, and one load takes this many positions
+    masked: bool = False
 
     @property
     def one_reader(self) -> bool:
@@ -141,6 +142,13 @@ _OTHERS: tuple[Row, ...] = (
     _WIDEST,
 )  # fmt: skip
 
+# A mask is loaded element by element, each with a register and an address, so the tiles are small.
+_MASKED: tuple[Row, ...] = (
+    Row(32, 32, 64, (Settings(32, 32, 64, 64, stages=1),), (Settings(32, 32, 32, 64, stages=3),)),
+    Row(64, 64, ANY, (Settings(64, 64, 64, 32),), (Settings(64, 64, 32, 64, dq_apart=True),)),
+    _WIDEST,
+)
+
 # Small tiles, because exact float32 products are unrolled multiply-adds.
 _FLOAT32 = (
     Row(16, 64, ANY, (Settings(16, 64, 32, 32),), (Settings(16, 64, 16, 32, registers=255),)),
@@ -164,17 +172,24 @@ def _name(s: Settings) -> str:
 
 @functools.lru_cache(1024)
 def launches_for(
-    dtype: torch.dtype, precision: str, hopper: bool, width: int, v_width: int, length: int
+    dtype: torch.dtype,
+    precision: str,
+    hopper: bool,
+    width: int,
+    v_width: int,
+    length: int,
+    masked: bool = False,
 ) -> tuple[Launch, Launch]:
     """Forward and backward, from the first row that holds these sizes."""
-    kind, rows = "16-bit", _HOPPER if hopper else _OTHERS
+    kind, rows = "16-bit", _MASKED if masked else _HOPPER if hopper else _OTHERS
     if dtype == torch.float32:
         kind, rows = precision, _FLOAT32
     row = next(row for row in rows if width <= row.width and v_width <= row.v_width and length <= row.length)
     longest = min(most for most in (row.length, *_LENGTHS) if length <= most)
-    sizes = f"{kind} {row.width}/{row.v_width}, length {longest}".replace("inf", "any")
+    sizes = f"{'masked ' * masked}{kind} {row.width}/{row.v_width}, length {longest}".replace("inf", "any")
+    common: dict[str, Any] = {"precision": precision} | ({"masked": True, "registers": 255} if masked else {})
     forward, backward = (
-        {_name(s): s._replace(precision=precision) for s in kernel} for kernel in (row.forward, row.backward)
+        {_name(s): s._replace(**common) for s in kernel} for kernel in (row.forward, row.backward)
     )
     return Launch(f"attention forward {sizes}", forward), Launch(f"attention backward {sizes}", backward)
 
@@ -195,7 +210,15 @@ def for_planar_rows(default: Settings, vector: int, backward: bool) -> Settings:
 
 
 @functools.cache
-def preparation(precision: str, planar: int) -> Settings:
+def for_mask_gradient(backward: Settings) -> Settings:
+    """Its queries are the rows, so the two tile sizes change places."""
+    return backward._replace(queries=backward.keys, keys=backward.queries)
+
+
+@functools.cache
+def preparation(precision: str, planar: int, masked: bool) -> Settings:
     # With 64 queries Hopper's products take over, and Triton 3.8 refills their buffer while they still read.
     # Left to itself, ptxas spills a few registers to stay under a round number.
-    return Settings(0, 64, 32, 0, registers=128 if planar else None, precision=precision, planar=planar)
+    return Settings(
+        0, 64, 32, 0, registers=128 if planar else None, precision=precision, planar=planar, masked=masked
+    )

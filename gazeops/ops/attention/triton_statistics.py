@@ -1,8 +1,8 @@
 """What backward needs to know of each query: its log-sum-exp, and delta = sum(grad * out).
 
 The two share one 64-bit word. A line's words are contiguous and padded with a zero to an even number, so that
-they load as vectors. In float32 as many follow with the rest of the log-sum-exp; the other dtypes round away
-far more than that.
+they load as vectors. In float32, and under a mask, as many follow with the rest of the log-sum-exp; otherwise
+16 bits round away far more than that.
 """
 
 # Triton gives annotations a meaning of its own.
@@ -11,30 +11,27 @@ far more than that.
 import triton
 import triton.language as tl
 
-from gazeops.ops.attention.triton_tiles import exp, load, product, sequence_of, split, store
+from gazeops.ops.attention.triton_tiles import exp, load, low_half, pair, product, sequence_of, split, store
+
+
+@triton.constexpr_function
+def words_per_query(bits, masked):
+    return 2 if bits == 32 or masked else 1
 
 
 @triton.jit
-def _bits(x):
-    return x.to(tl.uint32, bitcast=True).to(tl.int64)
-
-
-@triton.jit
-def _low_half(word):
-    return word.to(tl.int32).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def statistics_of(statistics, index, length, dtype: tl.constexpr):
+def statistics_of(statistics, index, length, dtype: tl.constexpr, S: tl.constexpr):
     """A line's first word, and its padded length."""
     padded = (length + 1) // 2 * 2
-    return statistics + index.to(tl.int64) * padded * (dtype.primitive_bitwidth // 16), padded
+    return statistics + index.to(tl.int64) * padded * words_per_query(
+        dtype.primitive_bitwidth, S.masked
+    ), padded
 
 
 @triton.jit
-def _store_words(statistics, index, position, length, words, exists, dtype: tl.constexpr):
-    first, padded = statistics_of(statistics, index, length, dtype)
-    for which in tl.static_range(dtype.primitive_bitwidth // 16):
+def _store_words(statistics, index, position, length, words, exists, dtype: tl.constexpr, S: tl.constexpr):
+    first, padded = statistics_of(statistics, index, length, dtype, S)
+    for which in tl.static_range(words_per_query(dtype.primitive_bitwidth, S.masked)):
         pointers = first + which * padded + position
         tl.store(pointers, words[which], exists)
         tl.store(pointers + 1, 0, exists & (position == length - 1) & (length < padded))
@@ -66,13 +63,18 @@ def prepare(
             store(sequence_of(staged_grad, index, runs, run, v_width), start, channel, grad_slice)
     query = start + tl.arange(0, S.queries)
     delta = tl.sum(tl.where(query[:, None] == query[None, :], products, 0.0), 1)
-    nearest, rest = split(tl.load(lse + index.to(tl.int64) * run + query, query < run, other=0.0))
-    words = _bits(delta) << 32 | _bits(nearest), _bits(rest)
+    stored = tl.load(lse + index.to(tl.int64) * run + query, query < run, other=0.0)
+    if S.masked:  # forward has kept the two terms apart
+        both = stored.to(tl.int64, bitcast=True)
+        nearest, rest = low_half(both), low_half(both >> 32)
+    else:
+        nearest, rest = split(stored)
+    words = pair(nearest, delta), rest.to(tl.uint32, bitcast=True).to(tl.int64)
     row, position = index * (run // length) + query // length, query % length
-    _store_words(by_row, row, position, length, words, query < run, out.data.dtype.element_ty)
+    _store_words(by_row, row, position, length, words, query < run, out.data.dtype.element_ty, S)
     if cross != 0:
         column = row // lines * length + position
-        _store_words(by_column, column, row % lines, lines, words, query < run, out.data.dtype.element_ty)
+        _store_words(by_column, column, row % lines, lines, words, query < run, out.data.dtype.element_ty, S)
 
 
 @triton.jit
@@ -86,12 +88,12 @@ def _words(statistics, start, which, QUERIES: tl.constexpr, AXIS: tl.constexpr):
 @triton.jit
 def delta_of(statistics, start, QUERIES: tl.constexpr, AXIS: tl.constexpr):
     """Shaped to broadcast along AXIS, where the keys lie."""
-    return _low_half(_words(statistics, start, 0, QUERIES, AXIS) >> 32)
+    return low_half(_words(statistics, start, 0, QUERIES, AXIS) >> 32)
 
 
 @triton.jit
-def softmax(found, statistics, start, AXIS: tl.constexpr, dtype: tl.constexpr):
+def softmax(found, statistics, start, AXIS: tl.constexpr, dtype: tl.constexpr, S: tl.constexpr):
     """The weights of a tile of scores whose keys lie along AXIS."""
-    for which in tl.static_range(dtype.primitive_bitwidth // 16):
-        found -= _low_half(_words(statistics, start, which, found.shape[1 - AXIS], AXIS))
+    for which in tl.static_range(words_per_query(dtype.primitive_bitwidth, S.masked)):
+        found -= low_half(_words(statistics, start, which, found.shape[1 - AXIS], AXIS))
     return exp(found)

@@ -87,19 +87,66 @@ def split(lse):
 
 
 @triton.jit
+def pair(low, high):
+    """Two float32s in one 64-bit word."""
+    return high.to(tl.uint32, bitcast=True).to(tl.int64) << 32 | low.to(tl.uint32, bitcast=True).to(tl.int64)
+
+
+@triton.jit
+def low_half(word):
+    return word.to(tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def product(a, b, acc, S: tl.constexpr):
     return dot(a, b, acc, tl.constexpr(S.precision))
 
 
 @triton.jit
-def scores(a, b, query, key, keys, scale, columns, S: tl.constexpr):
-    """scale * a·bᵀ in float32, with -inf for padding and, in a column, for the pixel itself.
+def wide_product(a, b, a_token, b_token, ROWS: tl.constexpr, COLS: tl.constexpr, S: tl.constexpr):
+    """A tile of a·bᵀ, summed slice by slice of the channels."""
+    total = tl.full((ROWS, COLS), 0, tl.float32)
+    for channel in range(0, a.width, S.v_width):
+        a_slice = load(a, a_token, channel, ROWS, S.v_width)
+        b_slice = load(b, b_token, channel, COLS, S.v_width)
+        total = product(a_slice, tl.trans(b_slice), total, S)
+    return total
+
+
+@triton.jit
+def mask_of(mask, index, lines, queries, keys, S: tl.constexpr):
+    """A sequence's `attn_mask`, with queries as tokens and keys as channels. Its strides count elements."""
+    if S.masked:
+        sample, line = (index // lines).to(tl.int64), (index % lines).to(tl.int64)
+        first = mask.data + (sample * mask.strides[0] + line * mask.strides[1])
+        return Sequence(first, mask.strides[2], mask.strides[3], queries, keys)
+    else:
+        return 0
+
+
+@triton.jit
+def addends(mask, query, key):
+    """What the mask adds to the scores at these positions, and -inf for padding."""
+    pointers = mask.first + query.to(tl.int64) * mask.token_step + key.to(tl.int64) * mask.channel_step
+    found = tl.load(pointers, (query < mask.length) & (key < mask.width), other=0)
+    if found.dtype.is_floating():
+        return found.to(tl.float32) + tl.where(key < mask.width, 0.0, -float("inf"))
+    else:
+        return tl.where(found != 0, 0.0, -float("inf"))
+
+
+@triton.jit
+def scores(a, b, query, key, keys, scale, columns, mask, S: tl.constexpr):
+    """scale * a·bᵀ + mask in float32, with -inf for padding and, in a column, for the pixel itself.
 
     `query` and `key` are the positions, shaped to broadcast along the axis that each lies on.
     """
-    found = product(a, tl.trans(b), None, S) * scale + tl.where(key < keys, 0.0, -float("inf"))
-    if columns:
-        found = tl.where(query == key, -float("inf"), found)
+    if S.masked:
+        found = product(a, tl.trans(b), None, S) * scale + addends(mask, query, key)
+    else:
+        found = product(a, tl.trans(b), None, S) * scale + tl.where(key < keys, 0.0, -float("inf"))
+        if columns:
+            found = tl.where(query == key, -float("inf"), found)
     return found
 
 

@@ -56,7 +56,7 @@ def _pieces(kernel: str, v: Tensor, maps: tuple[Tensor, ...], lse: Tensor) -> It
 def criss_cross_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, out: Tensor, lse: Tensor) -> None:
     for piece in _pieces("forward", v, (q, k, v, out), lse):
         q, k, v, out, lse = piece
-        core.attention(q, k, v, scale, out, lse, cross=True)
+        core.attention(q, k, v, None, scale, out, lse, cross=True)
 
 
 def criss_cross_attention_backward(
@@ -73,7 +73,7 @@ def criss_cross_attention_backward(
 ) -> None:
     for piece in _pieces("backward", v, (grad, q, k, v, out, dq, dk, dv), lse):
         grad, q, k, v, out, dq, dk, dv, lse = piece
-        core.attention_backward(grad, q, k, v, out, lse, scale, dq, dk, dv, cross=True)
+        core.attention_backward(grad, q, k, v, None, out, lse, scale, dq, dk, dv, None, cross=True)
 
 
 def _tiles(kernel: Any, x: Tensor, columns: bool, planar: bool) -> Settings:

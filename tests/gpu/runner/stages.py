@@ -21,12 +21,14 @@ EPOCHS = 3  # of the runs whose loss curves are compared
 CASES = (
     "criss_cross_attention",
     "packed_attention",
+    "window_attention",
     "strip_gate_layer",
     "criss_cross_affinity",
     "criss_cross_aggregate",
     "norm_act",
     "spatial_attention",
     "strip_gate_relu",
+    "shifted_window_attention",
     "packed_attention_long_or_single",
 )
 THE_REST = 3600  # seconds: as long as the stage has
@@ -44,7 +46,7 @@ def _tests(name, chosen, seconds, workers, paths=TESTS):
 def _sanitized(tool):
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", 1, "--target-processes", "all"]
     # It is slow, so it gets only the tests that reach every kernel and tile.
-    chosen = f"{ON_THE_GPU} and (test_accuracy or test_tiles or test_norm or test_strip_layers)"
+    chosen = f"{ON_THE_GPU} and (test_accuracy or test_tiles or masks or test_norm or test_strip_layers)"
     step = _tests(tool, chosen, THE_REST, 7)
     # Without the caching allocator each tensor is its own allocation, so an overrun cannot land in another.
     environment = step.environment | {"PYTORCH_NO_CUDA_MEMORY_CACHING": 1}
