@@ -67,10 +67,9 @@ def _gated(shape: Shape, dtype: torch.dtype, channels_last: bool) -> Iterator[Sa
 
 def _attending(shape: Shape, dtype: torch.dtype) -> Iterator[Sample]:
     b, heads, n, d = shape
-    # Windows come with a learned bias, as in Swin.
-    for mask in [None] + [_tensor(1, heads, n, n, dtype=dtype)] * (n <= _LONGEST_WINDOW):
-        yield _sample(PACKED_ATTENTION, _tensor(b, n, 3, heads, d, dtype=dtype), mask, d**-0.5)
-        yield _sample(ATTENTION, *[_tensor(*shape, dtype=dtype)] * 3, mask, d**-0.5)
+    bias = _tensor(1, heads, n, n, dtype=dtype) if n <= _LONGEST_WINDOW else None  # learned, as in Swin
+    yield _sample(PACKED_ATTENTION, _tensor(b, n, 3, heads, d, dtype=dtype), None, d**-0.5)
+    yield _sample(ATTENTION, *[_tensor(*shape, dtype=dtype)] * 3, bias, d**-0.5)
 
 
 def samples(device: torch.device, extent: Extent) -> list[Sample]:

@@ -1,5 +1,6 @@
 """`attn_mask` in each of its kinds. The common op tests have one more, a bias that the heads share."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -9,6 +10,8 @@ import gazeops
 from gazeops.benchmarks.memory import peak_bytes
 from gazeops.ops import kernels
 from gazeops.ops.attention import ATTENTION, PACKED_ATTENTION
+from gazeops.select import trial
+from gazeops.select.calls import Call
 from tests.ops.harness import assert_accurate, assert_close, for_each, reference, results
 from tests.ops.specs.attention import attention as definition
 from tests.ops.specs.attention import masked_attention
@@ -195,6 +198,23 @@ def test_nothing_as_large_as_the_scores_is_allocated(spec, target, axes):
         peak = peak_bytes(lambda: torch.autograd.grad(masked_attention(*inputs), inputs, grad), grad.device)
     working = peak - grad.nbytes - sum(x.nbytes for x in inputs)
     assert 0 < working < 4 * torch.Size(size[:4]).numel() / 4
+
+
+@pytest.mark.parametrize("boolean", [False, True])
+@pytest.mark.parametrize("op", [ATTENTION, PACKED_ATTENTION], ids=lambda op: op.name)
+def test_the_trial_shortens_a_mask_and_notices_if_it_is_ignored(op, boolean, monkeypatch):
+    monkeypatch.setattr(trial, "_LONGEST_SIDES", (8,))
+    monkeypatch.setattr(trial, "_CHECKED_ELEMENTS", 1)
+    shapes = [(5, 2, 70, 8)] * 3 if op is ATTENTION else [(5, 70, 3, 2, 8)]
+    mask = torch.ones(5, 1, 1, 70, dtype=torch.bool) if boolean else torch.ones(1, 2, 70, 70)
+    call = Call.of(op.name, [*(torch.ones(shape, requires_grad=True) for shape in shapes), mask, 0.25])
+
+    def outcome():
+        return trial.check(op, call, torch.device("cpu"), contextlib.nullcontext).outcome
+
+    assert outcome() == "right"
+    monkeypatch.setattr(op, "trial_kernel", lambda *xs: op.run_kernel(*xs[:-2], None, xs[-1]))
+    assert outcome() == "wrong"
 
 
 def test_float64_with_a_float32_mask():

@@ -15,7 +15,9 @@ from tests.ops.triton_target import interpreted
 
 def two_samples(op, call):
     arguments = [
-        x.resized((2, *x.shape[1:])) if isinstance(x, Described) and index < op.batched_inputs else x
+        x.resized((min(x.shape[0], 2), *x.shape[1:]))
+        if isinstance(x, Described) and index < op.batched_inputs
+        else x
         for index, x in enumerate(call.arguments)
     ]
     return op, call._replace(arguments=tuple(arguments))

@@ -144,7 +144,7 @@ _OTHERS: tuple[Row, ...] = (
 
 # A mask is loaded element by element, each with a register and an address, so the tiles are small.
 _MASKED: tuple[Row, ...] = (
-    Row(32, 32, 64, (Settings(32, 32, 64, 64, stages=1),), (Settings(32, 32, 32, 64, stages=3),)),
+    Row(32, 32, 64, (Settings(32, 32, 64, 32),), (Settings(32, 32, 32, 64, stages=3),)),
     Row(64, 64, ANY, (Settings(64, 64, 64, 32),), (Settings(64, 64, 32, 64, dq_apart=True),)),
     _WIDEST,
 )
