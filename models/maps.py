@@ -30,7 +30,8 @@ class Map(NamedTuple):
 
     values: np.ndarray  # [h, w]
     over: str = "face"  # or "eyes": both, side by side
-    pixel: Pixel | None = None  # for attention weights: whose they are
+    cell: tuple[int, int] | None = None  # for attention weights: the row and column whose they are
+    brightest: float | None = None  # where the colours should end, if below the largest value
 
 
 def attention_maps(
@@ -114,10 +115,14 @@ def _maps(model: GazeModel, images: list[Tensor], pixel: Pixel) -> Iterator[tupl
         yield f"Strip gates, {height}×{width}", Map(_array(alike.mean(0)))
     for number, passes in enumerate(trace.crosses.values(), 1):
         name = f"Criss-cross {number}" if len(trace.crosses) > 1 else "Criss-cross"
-        weights = list(_cross_weights(passes, pixel))
-        yield name, Map(_array(weights[0]), pixel=pixel)
+        cell = _cell_at(pixel, *passes[-1][0].shape[2:])
+        weights = [_array(x) for x in _cross_weights(passes, cell)]
+        yield name, Map(weights[0], cell=cell)
         if len(passes) > 1:
-            yield f"{name}, {len(passes)} passes", Map(_array(weights[-1]), pixel=pixel)
+            # The pixel's own row and column are reached by many paths, and would outshine all else.
+            rest = np.delete(np.delete(weights[-1], cell[0], 0), cell[1], 1)
+            brightest = float(rest.max()) if rest.size else None
+            yield f"{name}, {len(passes)} passes", Map(weights[-1], cell=cell, brightest=brightest)
     # Layers that differ in their tokens, or see them in windows, have no one grid to draw on.
     if len({(len(q), q.shape[2]) for q, _ in trace.tokens}) == 1 and len(trace.tokens[0][0]) == 1:
         yield from _transformer_maps(trace.tokens, 3 if isinstance(model, SerialCTANet) else 1, pixel)
@@ -138,9 +143,10 @@ def _sensitivity(trace: _Trace) -> Tensor | None:
     return cells / cells.sum().clamp(min=torch.finfo(cells.dtype).tiny)
 
 
-def _cross_weights(passes: list[tuple[Tensor, Tensor]], pixel: Pixel) -> Iterator[Tensor]:
+def _cross_weights(passes: list[tuple[Tensor, Tensor]], cell: tuple[int, int]) -> Iterator[Tensor]:
     """The pixel's weights in the last pass, then followed back through each earlier one."""
-    weights = _one_hot(pixel, *passes[-1][0].shape[2:]).to(passes[-1][0])[None, None]
+    weights = torch.zeros_like(passes[-1][0][:, :1])
+    weights[0, 0][cell] = 1
     for q, k in reversed(passes):
         weights = _sources(functools.partial(criss_cross.attention, q, k, scale=1.0), weights)
         yield weights[0, 0]
@@ -164,9 +170,10 @@ def _transformer_maps(
     def on_face(weights: Tensor) -> np.ndarray:
         return _array(weights[special : special + side * side].view(side, side))
 
-    chosen = F.pad(_one_hot(pixel, side, side).flatten(), (special, (images - 1) * side * side))
-    each = [attend(chosen.to(q), q, k) for q, k in layers]
-    yield "ViT attention", Map(on_face(torch.stack(each).mean(0)), pixel=pixel)
+    cell, chosen = _cell_at(pixel, side, side), layers[0][0].new_zeros(count)
+    chosen[special + cell[0] * side + cell[1]] = 1
+    each = [attend(chosen, q, k) for q, k in layers]
+    yield "ViT attention", Map(on_face(torch.stack(each).mean(0)), cell=cell)
     # Abnar and Zuidema's rollout, from the mean of the outputs: half of each layer is its residual path.
     weights = torch.full_like(each[0], 1 / count)
     for q, k in reversed(layers):
@@ -180,10 +187,8 @@ def _sources(attention: Callable[[Tensor], Tensor], weights: Tensor) -> Tensor:
     return torch.autograd.grad(attention(values), values, weights)[0]
 
 
-def _one_hot(pixel: Pixel, height: int, width: int) -> Tensor:
-    chosen = torch.zeros(height, width)
-    chosen[min(int(pixel[1] * height), height - 1), min(int(pixel[0] * width), width - 1)] = 1
-    return chosen
+def _cell_at(pixel: Pixel, height: int, width: int) -> tuple[int, int]:
+    return min(int(pixel[1] * height), height - 1), min(int(pixel[0] * width), width - 1)
 
 
 def _array(values: Tensor) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A network's maps, drawn over the faces and eyes that they belong to."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -74,15 +75,18 @@ def _enlarged(image: np.ndarray) -> np.ndarray:
 def _draw(axes: Any, left: float, top: float, picture: np.ndarray, shown: Map) -> None:
     from matplotlib import colormaps
 
-    low, high = float(shown.values.min()), float(shown.values.max())
-    heat = (shown.values - low) / (high - low or 1)
+    low, high = float(shown.values.min()), shown.brightest or float(shown.values.max())
+    heat = ((shown.values - low) / (high - low or 1)).clip(0, 1)
     heat = cv2.resize(heat, picture.shape[1::-1], interpolation=cv2.INTER_LINEAR)
-    grey = picture.mean(2, keepdims=True) / 255
+    grey = picture.mean(2, keepdims=True)
+    grey = (grey - grey.min()) / (np.ptp(grey) or 1)  # a dim face would vanish under the colours
     width = picture.shape[1] / SIDE
-    axes.imshow(
-        0.35 * grey + 0.65 * colormaps["inferno"](heat)[..., :3], extent=(left, left + width, top + 1, top)
-    )
-    if shown.pixel:
-        x, y = shown.pixel
+    blend = 0.4 * grey + 0.6 * colormaps["inferno"](heat)[..., :3]
+    axes.imshow(blend, extent=(left, left + width, top + 1, top))
+    if shown.cell:
+        y, x = np.add(shown.cell, 0.5) / shown.values.shape
         axes.plot(left + x, top + y, "o", markersize=6, markerfacecolor="none", markeredgecolor="cyan")
-    axes.text(left + width / 2, top + 1.02, f"{low:.3g} – {high:.3g}", ha="center", va="top", fontsize=6)
+    # Two digits of the range itself: the gates may differ only in their fourth.
+    digits = min(1 - math.floor(math.log10(high - low)), 6) if high > low else 3
+    scale = f"{low:.{digits}f} – {high:.{digits}f}{'+' if shown.brightest else ''}"
+    axes.text(left + width / 2, top + 1.02, scale, ha="center", va="top", fontsize=6)

@@ -77,6 +77,8 @@ def figures_of(
         comparison["notes"].append(
             f"Figures of faces are left out: {error}. --data says where the data is now."
         )
+    except RuntimeError as error:  # from a user's network
+        comparison["notes"].append(f"The maps could not be made: {error}")
 
 
 def _curves(folds: list[list[dict[str, Any]]]) -> np.ndarray:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from gazeops.errors import InputError
 from gazeops.train.data import open_dataset
@@ -28,7 +28,7 @@ class Row(BaseModel):
     name: str
     folder: str
     settings: dict[str, Any]  # only those that set it apart
-    seeds: list[int]
+    seeds: list[int] = Field(min_length=1)
     paper: dict[str, float]
 
     def place(self, out: Path, seed: int) -> Path:
@@ -45,7 +45,7 @@ class Job(NamedTuple):
 class Plan(BaseModel):
     title: str
     common: dict[str, Any]
-    rows: list[Row]
+    rows: list[Row] = Field(min_length=1)
     labels: dict[str, str]  # a digest for each data path
 
     def jobs(self, out: Path) -> Iterator[Job]:

@@ -82,7 +82,13 @@ def run_jobs(jobs: list[Job], device: str | None, quiet: bool) -> list[Outcome]:
     for number, job in enumerate(jobs, 1):
         say(f"[{number}/{len(jobs)}] {printable(job.row)}, seed {job.seed}")
         outcomes.append(outcome := _run(job, device, quiet))
-        say(f"Failed: {outcome.error}" if outcome.results is None else headline(outcome.results))
+        if outcome.results is None:
+            say(f"Failed: {outcome.error}")
+        else:
+            took = (
+                f"The run took {outcome.seconds:,.1f} s." if outcome.seconds else "It was finished already."
+            )
+            say(f"{headline(outcome.results)} {took}")
     return outcomes
 
 
@@ -101,10 +107,8 @@ def settle(
     if resume and not (rows or vary or recipe) and (earlier := read_record(out)):
         plan = _plan_again(earlier, seeds, settings)
     elif isinstance(rows, Mapping):
-        table = SweepTable(
-            rows=[TableRow(**{**own, "name": name}) for name, own in rows.items()] or [TableRow()]
-        )
-        plan = make_plan(table, vary or {}, seeds, recipe, settings)
+        named = [TableRow(name=name, settings=dict(own)) for name, own in rows.items()]
+        plan = make_plan(SweepTable(rows=named or [TableRow()]), vary or {}, seeds, recipe, settings)
     else:
         plan = make_plan(read_table(rows) if rows else SweepTable(), vary or {}, seeds, recipe, settings)
     write_record(out, plan)
@@ -120,10 +124,8 @@ def _plan_again(earlier: Plan, seeds: int | None, settings: Mapping[str, Any]) -
                 "give the sweep's first command again"
             )
     used = sorted({seed for row in earlier.rows for seed in row.seeds})
-    rows = [TableRow(name=row.name, paper=row.paper, **row.settings) for row in earlier.rows]
-    table = SweepTable.model_validate(
-        earlier.common | {"seed": used[0], "title": earlier.title, "rows": rows}
-    )
+    rows = [TableRow(name=row.name, paper=row.paper, settings=row.settings) for row in earlier.rows]
+    table = SweepTable(title=earlier.title, rows=rows, settings=earlier.common | {"seed": used[0]})
     return make_plan(table, {}, seeds or used[-1] - used[0] + 1, None, settings)
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from gazeops.errors import InputError
 from gazeops.models.own import is_network
@@ -12,25 +12,17 @@ from gazeops.train.recipes import read_recipe
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
 
 
-class WithSettings(BaseModel):
-    """Every key that is not a field is a training setting or a model option."""
-
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
-
-
-class TableRow(WithSettings):
+class TableRow(BaseModel):
     name: str = ""
-    paper: dict[str, float] = {}  # a published error in degrees, by data set
+    paper: dict[str, FiniteFloat] = {}  # a published error in degrees, by data set
+    settings: dict[str, Any] = {}
 
 
-class SweepTable(WithSettings):
+class SweepTable(BaseModel):
     title: str = ""
     recipes: dict[str, str] = {}  # by public data set
     rows: list[TableRow] = Field(default=[TableRow()], min_length=1)
+    settings: dict[str, Any] = {}
 
 
 def read_table(table: str | Path) -> SweepTable:
@@ -38,8 +30,13 @@ def read_table(table: str | Path) -> SweepTable:
     path = BUILT_IN.get(str(table), Path(table))
     if not path.is_file():
         raise InputError(f"{table} is neither a file nor a built-in sweep ({', '.join(BUILT_IN)})")
+    fields = _sorted_for(SweepTable, read_recipe(path))
+    if isinstance(fields.get("rows"), list):
+        fields["rows"] = [
+            _sorted_for(TableRow, row) if isinstance(row, dict) else row for row in fields["rows"]
+        ]
     try:
-        found = SweepTable(**read_recipe(path))
+        found = SweepTable(**fields)
     except ValidationError as error:
         first = error.errors()[0]
         where = " ".join(str(part + 1 if isinstance(part, int) else part) for part in first["loc"])
@@ -50,3 +47,9 @@ def read_table(table: str | Path) -> SweepTable:
             "leave the model out of that row, and pass it as --model"
         )
     return found
+
+
+def _sorted_for(kind: type[BaseModel], values: dict[str, Any]) -> dict[str, Any]:
+    """In a file, every key that is not one of the class's own is a setting."""
+    own = {key: value for key, value in values.items() if key in kind.model_fields and key != "settings"}
+    return own | {"settings": {key: value for key, value in values.items() if key not in own}}
