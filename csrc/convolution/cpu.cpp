@@ -56,12 +56,12 @@ class Call {
     return static_cast<const float*>(held_.emplace_back(torch::stable::contiguous(*t)).data_ptr());
   }
 
-  // Calls body(Method<T>{}, T{}).
+  // Calls body(Method<T>{}, T{}). `skips_padding` says whether the direct method does, in this pass.
   template <typename Body>
-  void run(const Body& body) const {
-    if (x_.scalar_type() == ScalarType::Float) return choose<float>(body);
+  void run(bool skips_padding, const Body& body) const {
+    if (x_.scalar_type() == ScalarType::Float) return choose<float>(skips_padding, body);
 #ifdef __AVX512F__
-    if (x_.scalar_type() == ScalarType::BFloat16 && has_bfloat16()) return choose<BFloat16>(body);
+    if (x_.scalar_type() == ScalarType::BFloat16 && has_bfloat16()) return choose<BFloat16>(skips_padding, body);
 #endif
     STD_TORCH_CHECK(false, "x must be float32, or bfloat16 on a CPU with AVX-512 BF16");
   }
@@ -80,7 +80,7 @@ class Call {
   }
 
   template <typename T, typename Body>
-  void choose(const Body& body) const {
+  void choose(bool skips_padding, const Body& body) const {
     // Larger tiles take fewer products but round worse. These are the largest that keep to the error rule on any map.
     constexpr int kHeight = 2, kWidth = kPerWord<T> > 1 ? 2 : 4;
     // Both costs are in products per pair of channels.
@@ -89,7 +89,11 @@ class Call {
     const Tiling down = {height, kHeight, window.dilation}, across = {width, kWidth, window.dilation};
     const int64_t tiles = round_up(batch * down.count() * across.count(), tile_rows(kTileVectors));
     const float winograd = (kHeight + 2) * (kWidth + 2) * (kWithTransforms * tiles + kWeightsCost<T>);
-    const float direct = 9 * (batch * height * width + kWeightsCost<T>);
+    // Along a side, the outer taps read padding for `dilation` pixels. Only whole register tiles of it are skipped.
+    const auto products = [&](int64_t length, int64_t ragged) {
+      return 3 * length - (skips_padding ? 2 * std::clamp<int64_t>(window.dilation - ragged, 0, length) : 0);
+    };
+    const float direct = batch * products(height, 1) * products(width, tile_rows(kTileVectors)) + 9 * kWeightsCost<T>;
     const bool fits = window.height == 3 && window.width == 3 && window.stride == 1 && window.pad == window.dilation;
     if (fits && winograd < direct) return body(Winograd<T, kHeight, kWidth>{}, T{});
     body(Direct<T>{}, T{});
@@ -116,7 +120,7 @@ void forward(Tensor x, Tensor weight, Optional bias, int64_t stride, int64_t pad
     for (int64_t c = 0; c < n; ++c) folded[n + c] = ((shift ? shift[c] : 0) - means[c]) * folded[c] + beta[c];
     scale = folded.data(), shift = scale + n;
   }
-  call.run([&]<typename T>(auto method, T) {
+  call.run(true, [&]<typename T>(auto method, T) {
     const T* added = residual ? call.input<T>(*residual).data : nullptr;
     method.forward(call.input<T>(x), call.filter(weight), {call.output<T>(out, "out"), scale, shift, added, relu});
   });
@@ -124,7 +128,7 @@ void forward(Tensor x, Tensor weight, Optional bias, int64_t stride, int64_t pad
 
 void input_gradient(Tensor grad, Tensor weight, int64_t stride, int64_t pad, int64_t dilation, Tensor out) {
   Call call(out, "out", weight, "weight", grad, "grad", stride, pad, dilation);
-  call.run([&]<typename T>(auto method, T) {
+  call.run(true, [&]<typename T>(auto method, T) {
     method.input_gradient(call.input<T>(grad), call.filter(weight), {call.output<T>(out, "out")});
   });
 }
@@ -134,7 +138,7 @@ void weight_gradient(Tensor grad, Tensor x, int64_t stride, int64_t pad, int64_t
   STD_TORCH_CHECK(is_dense(out, true) || is_dense(out, false), "out must be dense");
   const Filter sums = call.filter(out);
   if (x.size(0) == 0) return void(std::fill_n(sums.data, out.numel(), 0.f));
-  call.run([&]<typename T>(auto method, T) {
+  call.run(false, [&]<typename T>(auto method, T) {
     method.weight_gradient(call.input<T>(grad), call.input<T>(x), sums);
   });
 }

@@ -1,4 +1,5 @@
 // Convolution tap by tap: a tile's rows are pixels, read where they lie.
+#include <span>
 #include <vector>
 
 #include "convolution/weight_gradient.h"
@@ -73,16 +74,23 @@ GAZEOPS_STAGE void pack(const Filter filter, const std::vector<Tap>& taps, int64
   }
 }
 
-// One tile of `count` pixels by one panel. `rows` holds each tap's pixels of the source.
+// What one tap multiplies in a tile: pixels of the source, and the part of a panel that begins at `weights`.
+struct Term {
+  const Word* rows[kRows];
+  int64_t weights;
+};
+
+// One tile of `count` pixels by one panel.
 template <typename T>
-GAZEOPS_STAGE void tile(const Word* const* rows, int64_t taps, const Word* panel, int64_t depth, const Output<T> out,
+GAZEOPS_STAGE void tile(std::span<const Term> terms, const Word* weights, int64_t depth, const Output<T> out,
                         const int64_t* offsets, int64_t count, int64_t channel, Stream& next_pixels) {
   // A shallow sum is over before memory answers, so ask for the next tile's lines.
   for (int i = 0; i < count; ++i) prefetch(out, offsets[i] + kRows * out.map.channels + channel, kPanel);
   Stream stream = next_pixels;
   Vec sums[kRows][kVectors] = {};
-  for (int64_t t = 0; t < taps; ++t, rows += kRows, panel += depth * kPanel) {
-    const auto word = [=](int i, int64_t d) { return rows[i][d]; };
+  for (const Term& term : terms) {
+    const Word* panel = weights + term.weights;
+    const auto word = [&](int i, int64_t d) { return term.rows[i][d]; };
     if constexpr (kPerWord<T> > 1) {
       accumulate<T>(sums, word, panel, 0, depth, stream);
     } else {
@@ -107,7 +115,11 @@ GAZEOPS_STAGE void tile(const Word* const* rows, int64_t taps, const Word* panel
 
 // Each task lays out a group of panels that fits its second-level cache, then runs a range of pixels past them.
 template <typename T, bool Backward>
-void run(const Map<T>& source, const Filter& filter, const Gather& g, const Output<T>& out) {
+void run(const Map<T>& source, const Filter& filter, Gather g, const Output<T>& out) {
+  std::erase_if(g.taps, [&](const Tap& tap) {  // those that read nothing but padding
+    return tap.dy >= source.height || tap.dx >= source.width || tap.dy + (g.height - 1) * g.stride < 0 ||
+           tap.dx + (g.width - 1) * g.stride < 0;
+  });
   constexpr int64_t kCacheWords = 80 << 10;
   constexpr int64_t kUnit = std::max(kPanel, 16);  // channels: a whole cache line, so that no two threads write to one
   const int64_t pixels = source.batch * g.height * g.width, tiles = ceil_div(pixels, kRows), taps = g.taps.size();
@@ -126,7 +138,7 @@ void run(const Map<T>& source, const Filter& filter, const Gather& g, const Outp
     pack<T, Backward>(filter, g.taps, first * kPanel, count * kPanel, packed);
     // Bytes per word of depth, so that a tile fetches the next tile's pixels.
     const int64_t step = taps ? ceil_div(kRows * g.stride * sizeof(Word), count * taps) : 0;
-    std::vector<const uint32_t*> rows(taps * kRows);
+    std::vector<Term> terms(taps);
     int64_t pixel = plan.rows(task).first * kRows, offsets[kRows];
     const int64_t end = plan.rows(task).end() * kRows;
     for (Cursor at(pixel, g.height, g.width); pixel < end; pixel += kRows) {
@@ -134,15 +146,23 @@ void run(const Map<T>& source, const Filter& filter, const Gather& g, const Outp
         offsets[i] = out.map.offset(at.b, at.y * g.step + g.top, at.x * g.step + g.left);
         for (int64_t t = 0; t < taps; ++t) {
           const T* row = source.at(at.b, at.y * g.stride + g.taps[t].dy, at.x * g.stride + g.taps[t].dx);
-          rows[t * kRows + i] = reinterpret_cast<const Word*>(row);
+          terms[t].rows[i] = reinterpret_cast<const Word*>(row);
+        }
+      }
+      // At the map's edges a tap may read padding for the whole tile. With a wide dilation most do.
+      size_t needed = 0;
+      for (int64_t t = 0; t < taps; ++t) {
+        terms[t].weights = t * depth * kPanel;
+        if (std::ranges::count(terms[t].rows, reinterpret_cast<const Word*>(source.zeros)) < kRows) {
+          terms[needed++] = terms[t];
         }
       }
       // Of the next tile's pixels, those of the farthest tap are new.
       const int64_t next = source.offset(at.b, at.y * g.stride + farthest.dy, at.x * g.stride + farthest.dx);
       Stream next_pixels(source.data + next, step);
       for (int64_t p = 0; p < count; ++p) {
-        tile(rows.data(), taps, packed + p * panel_size, depth, out, offsets, std::min<int64_t>(pixels - pixel, kRows),
-             (first + p) * kPanel, next_pixels);
+        tile({terms.data(), needed}, packed + p * panel_size, depth, out, offsets,
+             std::min<int64_t>(pixels - pixel, kRows), (first + p) * kPanel, next_pixels);
       }
     }
   });

@@ -232,7 +232,7 @@ class Pass {
 template <typename T, typename Tile>
 struct Tiles {
   static constexpr int kPlanes = Tile::kPlanes, kPixels = Tile::kHeight * Tile::kWidth;
-  static constexpr int64_t kBlock = 128, kDepth = kPerWord<T> > 1 ? 64 : kFloatSlice;
+  static constexpr int64_t kBlock = 128, kDepth = 64;
   Map<T> grad, x;
   Grid grid;
 
