@@ -74,42 +74,31 @@ GAZEOPS_STAGE void pack(const Filter filter, const std::vector<Tap>& taps, int64
   }
 }
 
-// What one tap multiplies in a tile: pixels of the source, and the part of a panel that begins at `weights`.
+// One part of a tile's sum: `depth` words of each of its pixels, times the part of a panel that begins at `weights`.
 struct Term {
   const Word* rows[kRows];
-  int64_t weights;
+  int64_t weights, depth;
 };
 
-// One tile of `count` pixels by one panel.
+// A tile's pixels by each of some panels.
 template <typename T>
-GAZEOPS_STAGE void tile(std::span<const Term> terms, const Word* weights, int64_t depth, const Output<T> out,
-                        const int64_t* offsets, int64_t count, int64_t channel, Stream& next_pixels) {
-  // A shallow sum is over before memory answers, so ask for the next tile's lines.
-  for (int i = 0; i < count; ++i) prefetch(out, offsets[i] + kRows * out.map.channels + channel, kPanel);
-  Stream stream = next_pixels;
-  Vec sums[kRows][kVectors] = {};
-  for (const Term& term : terms) {
-    const Word* panel = weights + term.weights;
-    const auto word = [&](int i, int64_t d) { return term.rows[i][d]; };
-    if constexpr (kPerWord<T> > 1) {
-      accumulate<T>(sums, word, panel, 0, depth, stream);
-    } else {
-      // In float32 the sum's own rounding shows, and a sum of slices has less of it.
-      constexpr int64_t kSlice = 128;
-      for (int64_t d = 0; d < depth; d += kSlice) {
-        Vec slice[kRows][kVectors] = {};
-        accumulate<T>(slice, word, panel, d, std::min(d + kSlice, depth), stream);
-#pragma GCC unroll 24
-        for (int k = 0; k < kRows * kVectors; ++k) {
-          sums[k / kVectors][k % kVectors] += slice[k / kVectors][k % kVectors];
-        }
-      }
-    }
-  }
-  next_pixels = stream;
+GAZEOPS_STAGE void multiply_tile(std::span<const Term> terms, const Word* weights, int64_t panel_size, Range panels,
+                                 const Output<T>& out, const int64_t* offsets, Stream next_pixels) {
+  for (int64_t channel = panels.first * kPanel; channel < panels.end() * kPanel; channel += kPanel) {
+    // A shallow sum is over before memory answers, so ask for the next tile's lines.
 #pragma GCC unroll 6
-  for (int i = 0; i < kRows; ++i) {
-    if (i < count) emit(out, offsets[i], channel, sums[i]);
+    for (int i = 0; i < kRows; ++i) prefetch(out, offsets[i] + kRows * out.map.channels + channel, kPanel);
+    Vec sums[kRows][kVectors] = {}, earlier[kRows][kVectors];
+    for (const Term* term = terms.data(); !terms.empty();) {
+      accumulate<T>(
+          sums, [=](int i, int64_t d) { return term->rows[i][d]; }, weights + term->weights, 0, term->depth, next_pixels);
+      if (term != terms.data()) for_each_sum<kRows>([&](int i, int j) GAZEOPS_LAMBDA { sums[i][j] += earlier[i][j]; });
+      if (++term == std::to_address(terms.end())) break;
+      for_each_sum<kRows>([&](int i, int j) GAZEOPS_LAMBDA { earlier[i][j] = std::exchange(sums[i][j], Vec{}); });
+      asm("" : "+m"(earlier));  // in memory: there are no registers for them
+    }
+    emit(out, offsets, channel, sums);
+    weights += panel_size;
   }
 }
 
@@ -126,6 +115,8 @@ void run(const Map<T>& source, const Filter& filter, Gather g, const Output<T>& 
   const int64_t depth = source.channels / kPerWord<T>, panel_size = taps * depth * kPanel;
   const int64_t unit_size = taps * depth * kUnit;
   if (pixels == 0) return;
+  // In float32 the sum's own rounding shows, and a sum of slices has less of it.
+  const int64_t slice = kPerWord<T> > 1 ? depth : 128;
   const int64_t most_units = std::max<int64_t>(kCacheWords / (unit_size + 1), 1);
   const Plan plan({.units = tiles, .most = tiles, .extra = kWeightsCost<T> / kRows},
                   {.units = out.map.channels / kUnit, .most = most_units, .extra = 16.f / kUnit});
@@ -138,32 +129,36 @@ void run(const Map<T>& source, const Filter& filter, Gather g, const Output<T>& 
     pack<T, Backward>(filter, g.taps, first * kPanel, count * kPanel, packed);
     // Bytes per word of depth, so that a tile fetches the next tile's pixels.
     const int64_t step = taps ? ceil_div(kRows * g.stride * sizeof(Word), count * taps) : 0;
-    std::vector<Term> terms(taps);
+    std::vector<Term> terms(taps * ceil_div(depth, slice));
     int64_t pixel = plan.rows(task).first * kRows, offsets[kRows];
     const int64_t end = plan.rows(task).end() * kRows;
-    for (Cursor at(pixel, g.height, g.width); pixel < end; pixel += kRows) {
-      for (int i = 0; i < kRows; ++i, at.advance()) {
+    for (Cursor at(pixel, g.height, g.width); pixel < end;) {
+      struct {
+        int64_t b, y, x;
+      } places[kRows];
+      for (int i = 0; i < kRows; ++i) {
+        places[i] = {at.b, at.y * g.stride, at.x * g.stride};
         offsets[i] = out.map.offset(at.b, at.y * g.step + g.top, at.x * g.step + g.left);
-        for (int64_t t = 0; t < taps; ++t) {
-          const T* row = source.at(at.b, at.y * g.stride + g.taps[t].dy, at.x * g.stride + g.taps[t].dx);
-          terms[t].rows[i] = reinterpret_cast<const Word*>(row);
-        }
+        if (++pixel < pixels) at.advance();  // the last tile fills up with its last pixel
       }
-      // At the map's edges a tap may read padding for the whole tile. With a wide dilation most do.
       size_t needed = 0;
       for (int64_t t = 0; t < taps; ++t) {
-        terms[t].weights = t * depth * kPanel;
-        if (std::ranges::count(terms[t].rows, reinterpret_cast<const Word*>(source.zeros)) < kRows) {
-          terms[needed++] = terms[t];
+        const T* rows[kRows];
+        for (int i = 0; i < kRows; ++i) {
+          rows[i] = source.at(places[i].b, places[i].y + g.taps[t].dy, places[i].x + g.taps[t].dx);
+        }
+        // At the map's edges a tap may read padding for the whole tile. With a wide dilation most do.
+        if (std::ranges::count(rows, source.zeros) == kRows) continue;
+        for (int64_t d = 0; d < depth; d += slice) {
+          Term& term = terms[needed++];
+          for (int i = 0; i < kRows; ++i) term.rows[i] = reinterpret_cast<const Word*>(rows[i]) + d;
+          term.weights = (t * depth + d) * kPanel, term.depth = std::min(slice, depth - d);
         }
       }
       // Of the next tile's pixels, those of the farthest tap are new.
       const int64_t next = source.offset(at.b, at.y * g.stride + farthest.dy, at.x * g.stride + farthest.dx);
-      Stream next_pixels(source.data + next, step);
-      for (int64_t p = 0; p < count; ++p) {
-        tile({terms.data(), needed}, packed + p * panel_size, depth, out, offsets,
-             std::min<int64_t>(pixels - pixel, kRows), (first + p) * kPanel, next_pixels);
-      }
+      multiply_tile({terms.data(), needed}, packed, panel_size, {first, count}, out, offsets,
+                    Stream(source.data + next, step));
     }
   });
 }

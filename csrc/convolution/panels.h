@@ -68,24 +68,28 @@ GAZEOPS_INLINE void prefetch(const Output<T>& out, int64_t offset, int count) {
   }
 }
 
-// Writes a panel's worth of channels of the pixel at `offset`.
-template <typename T>
-GAZEOPS_INLINE void emit(const Output<T>& out, int64_t offset, int64_t channel, const Vec (&sums)[kVectors]) {
-  Vec v[kVectors];
-#pragma GCC unroll 4
-  for (int j = 0; j < kVectors; ++j) {
-    const int64_t c = channel + j * kLanes;
-    v[j] = sums[j];
-    if (out.scale) v[j] *= load(out.scale + c);
-    if (out.shift) v[j] += load(out.shift + c);
-    if (out.residual) v[j] += load(out.residual + offset + c);
-    if (out.relu) v[j] = max(Vec{}, v[j]);
+// Calls body(i, j) for each vector of a register tile.
+template <int Rows>
+GAZEOPS_INLINE void for_each_sum(const auto& body) {
+#pragma GCC unroll 24
+  for (int k = 0; k < Rows * kVectors; ++k) body(k / kVectors, k % kVectors);
+}
+
+// Finishes a panel's worth of channels of the pixels at `offsets`, and writes them.
+template <typename T, int Rows>
+GAZEOPS_INLINE void emit(const Output<T>& out, const int64_t* offsets, int64_t channel, Vec (&v)[Rows][kVectors]) {
+  const auto each = [](const auto& body) GAZEOPS_LAMBDA { for_each_sum<Rows>(body); };
+  if (out.scale) each([&](int i, int j) GAZEOPS_LAMBDA { v[i][j] *= load(out.scale + channel + j * kLanes); });
+  if (out.shift) each([&](int i, int j) GAZEOPS_LAMBDA { v[i][j] += load(out.shift + channel + j * kLanes); });
+  if (out.residual) {
+    each([&](int i, int j) GAZEOPS_LAMBDA { v[i][j] += load(out.residual + offsets[i] + channel + j * kLanes); });
   }
-#pragma GCC unroll 4
-  for (int j = 0; j < kVectors; j += kPerWord<T>) {
-    put(reinterpret_cast<Word*>(out.map.data + offset + channel + j * kLanes),
-        joined<T>([&](int h) { return v[j + h]; }));
-  }
+  if (out.relu) each([&](int i, int j) GAZEOPS_LAMBDA { v[i][j] = max(Vec{}, v[i][j]); });
+  T* first = out.map.data + channel;
+  each([&](int i, int j) GAZEOPS_LAMBDA {
+    if (j % kPerWord<T>) return;
+    put(reinterpret_cast<Word*>(first + offsets[i] + j * kLanes), joined<T>([&](int h) { return v[i][j + h]; }));
+  });
 }
 
 // Uninitialised words that all threads share.

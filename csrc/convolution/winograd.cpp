@@ -195,12 +195,12 @@ class Pass {
     const int64_t plane_size = sum_plane(tiles.count);
     Cursor at = grid_.at(tiles.first);
     for (int64_t i = 0; i < tiles.count && at.b < out.map.batch; ++i, at.advance()) {
-      Vec pixels[Tile::kHeight][Tile::kWidth][kPanels][kVectors];
+      Vec pixels[Tile::kHeight][Tile::kWidth][kPanels * kVectors];
 #pragma GCC unroll 1
       for (int j = 0; j < kPanels * kVectors; ++j) {
         const float* sum = sums + i * kChannelStep + j * kLanes;
         Tile::planes_to_outputs([&](int r, int c) { return load(sum + Tile::plane(r, c) * plane_size); },
-                                [&](int r, int c, Vec v) { pixels[r][c][j / kVectors][j % kVectors] = v; });
+                                [&](int r, int c, Vec v) { pixels[r][c][j] = v; });
       }
       const int64_t step = grid_.dilation, top = grid_.top(at), left = grid_.left(at);
       const int64_t height = grid_.down.inside(top), width = grid_.across.inside(left);
@@ -211,7 +211,11 @@ class Pass {
           const int64_t offset = out.map.offset(at.b, top + r * step, left + c * step);
           prefetch(out, offset + 2 * Tile::kWidth * out.map.channels + group * kChannelStep, kChannelStep);
 #pragma GCC unroll 1
-          for (int p = 0; p < kPanels; ++p) emit(out, offset, group * kChannelStep + p * kPanel, pixels[r][c][p]);
+          for (int p = 0; p < kPanels; ++p) {
+            Vec sums[1][kVectors];
+            for_each_sum<1>([&](int, int j) { sums[0][j] = pixels[r][c][p * kVectors + j]; });
+            emit(out, &offset, group * kChannelStep + p * kPanel, sums);
+          }
         }
       }
     }
