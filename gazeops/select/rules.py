@@ -5,7 +5,7 @@ timing, so runs repeat bit for bit. On a GPU a trial decides instead: see choice
 """
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gazeops import compat, extension
 
@@ -65,6 +65,25 @@ def convolution(dtype: torch.dtype, pixels: int, taps: int) -> str | None:
 def strips_as_matrices(batch: int, dtype: torch.dtype) -> bool:
     """On a batch of float32 strips, a CPU convolution takes longer to set up than a matrix product to run."""
     return batch > 1 and dtype == torch.float32
+
+
+def swapped_convolution(conv: nn.Conv2d, out_pixels: int, with_norm: bool) -> bool:
+    """`out_pixels` counts the whole batch. `with_norm` is for a convolution fused with its BatchNorm."""
+    # Either side takes as long to lay the weights out as to multiply some 40 pixels by them.
+    products = conv.weight.numel() * (out_pixels + 40)
+    if torch.is_grad_enabled() and conv.weight.requires_grad:
+        return out_pixels >= 16 and products >= 2**25 and (with_norm or max(conv.kernel_size) <= 3)
+    grid_pixels = out_pixels // conv.dilation[0] ** 2  # a wide dilation cuts the map into small ones
+    if with_norm and not torch.is_grad_enabled():
+        return grid_pixels >= 16 and products >= 2**23
+    # With nothing to fuse and no gradient for the weights, only Winograd's method beats PyTorch.
+    is_winograd = conv.kernel_size == (3, 3) and conv.stride == (1, 1) and conv.padding == conv.dilation
+    return is_winograd and out_pixels >= 128 and grid_pixels >= 16 and products >= 2**25
+
+
+def swapped_norm(elements: int, with_relu_or_residual: bool) -> bool:
+    """For a BatchNorm whose convolution is left to PyTorch. With nothing to fuse, PyTorch's is as fast."""
+    return with_relu_or_residual and elements >= 2**19
 
 
 def fused_relu_gate(channels: int) -> bool:

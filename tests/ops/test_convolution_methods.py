@@ -41,6 +41,8 @@ DIRECT = {
     "blocks that end within a tap": Sizes(2, 192, 64, 15, 12, 3, 2, 1),
     "too few tiles": Sizes(1, 128, 64, 3, 2),
     "dilated and strided": Sizes(2, 64, 64, 15, 12, 3, 2, 2, 2),
+    "taps that read only padding": Sizes(5, 192, 64, 2, 1, 5, 1, 2),
+    "pixels that read only padding": Sizes(1, 64, 64, 3, 4, 1, 1, 7),
     "dilated past the map": Sizes(2, 64, 64, 9, 11, 3, 1, 12, 12),
 }
 WINOGRAD = {
@@ -113,7 +115,7 @@ def test_any_number_of_threads(case, dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize("case", [*WINOGRAD, "too few tiles"])
+@pytest.mark.parametrize("case", [*WINOGRAD, "too few tiles", "dilated past the map"])
 def test_the_cases_reach_their_methods(case, dtype):
     # A map that comes padded is taken tap by tap, which rounds differently from Winograd's method.
     (x, weight, grad), _, _ = problem(CASES[case], dtype)
