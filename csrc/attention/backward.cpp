@@ -51,10 +51,12 @@ class Backward : Scorer {
     const Operand dq = of_queries(p.dq), dk = of_keys(p.dk), dv = of_keys(p.dv);
     const Operand lse = of_queries(p.lse), notes = of_queries(p.notes);
     const Operand out = p.pass == Pass::kFirst ? of_queries(p.out) : Operand{};
+    const Operands all = {q, k, lse, notes, grad, v, out, dv, dq, dk};
     for_each_block(current, next, [&] {
+      if (p.pass == Pass::kOnly) fetch_early(5, all);
       score(p);
       for_each_line([&](const Line& line) { rough() ? weigh<true>(line) : weigh<false>(line); });
-      for_each_slice(v_width, {grad, v, out, dv}, {q, k, lse, notes, grad, v, out, dv, dq, dk}, [&](Range slice) {
+      for_each_slice(v_width, {grad, v, out, dv}, all, [&](Range slice) {
         const PerLine g = take(grad, slice, query_room);
         if (out.tensor) add_to_deltas(g, take(out, slice, result), slice);
         correlate(g, take(v, slice, v_room), slice, turned, dscores);

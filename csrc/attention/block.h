@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/plan.h"
+#include "core/tile.h"
 
 namespace gazeops::cpu {
 
@@ -84,16 +85,30 @@ class Block {
         for (Operand x : now) {
           if (x.tensor) fetch(window(x, {first + plan.slice, plan.slice}), task);
         }
-      } else if (upcoming && then.size()) {
-        wanted_ = {list_, list_};
-        for (Operand x : then) {
-          if (x.tensor) fetch(x.tensor->channels({0, plan.slice}), *upcoming);
-        }
+      } else if (then.size() && !fetches_early_) {
+        fetch_upcoming(then);
       }
       body(Range{first, std::min(plan.slice, end - first)});
     }
   }
 
+  // Short heads have little arithmetic for their bytes, so all of a task's `products` share in fetching the next one.
+  void fetch_early(int64_t products, Operands then) {
+    fetches_early_ = plan.slice == plan.widest && plan.keys * plan.queries <= kShortWeights;
+    if (!fetches_early_) return;
+    fetch_upcoming(then);
+    const int64_t tile = tile_rows(kTileVectors) * kTileVectors * kLanes;
+    const int64_t tiles = products * task.count * queries.count * std::min(keys.count, plan.widest) / tile;
+    wanted_.most_per_tile = (wanted_.end - wanted_.next) / std::max<int64_t>(tiles, 1) + 1;
+  }
+
+  void fetch_upcoming(Operands operands) {
+    if (!upcoming) return;
+    wanted_ = {list_, list_};
+    for (Operand x : operands) {
+      if (x.tensor) fetch(x.tensor->channels({0, plan.slice}), *upcoming);
+    }
+  }
   void fetch(const Lines& t, const Group& group) { want(t, group, wanted_, list_ + list_size_); }
   Lines window(Operand x, Range slice) const { return x.tensor->tokens(x.of_queries ? queries : keys).channels(slice); }
 
@@ -143,6 +158,9 @@ class Block {
   bool is_first, is_last;  // of the task's blocks
 
  private:
+  static constexpr int64_t kShortWeights = 80 * 80;
+
+  bool fetches_early_ = false;
   Wanted wanted_ = {};
   const char** list_;
   int64_t list_size_;

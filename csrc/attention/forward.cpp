@@ -9,10 +9,12 @@ class Forward : Scorer {
 
   void run(const Task& current, const std::optional<Task>& next) {
     for_each_block(current, next, [&] {
+      const Operand v = of_keys(p.v), out = of_queries(p.out);
+      const Operands all = {of_queries(p.q), of_keys(p.k), of_queries(p.lse), v, out};
+      if (p.pass == Pass::kOnly) fetch_early(2, all);
       score(p);
       for_each_line([&](const Line& line) { rough() ? softmax<true>(line) : softmax<false>(line); });
-      const Operand v = of_keys(p.v), out = of_queries(p.out);
-      for_each_slice(v_width, {v, out}, {of_queries(p.q), of_keys(p.k), of_queries(p.lse), v, out}, [&](Range slice) {
+      for_each_slice(v_width, {v, out}, all, [&](Range slice) {
         const PerLine values = take(v, slice, v_room);
         const Stack sums = (p.pass == Pass::kSecond ? read : place)(window(out, slice), task, query_room);
         for_each_line([&](const Line& line) {

@@ -39,6 +39,8 @@ void add_to_line(const T* mask, Axis query, Axis key, Matrix scores) {
     for (int64_t j = 0; j < key.size; j += kLanes) {
       const int64_t keys = std::min<int64_t>(kLanes, key.size - j);
       if (key.stride == 1 && queries == kLanes && keys == kLanes) {
+        const T* below = mask + kLanes * query.stride + j;  // for the next vector of queries
+        for (int row = 0; row < kLanes; ++row) __builtin_prefetch(below + row * query.stride);
         add_tile(mask + j, query.stride, kLanes, 0, scores.from_row(j));
         continue;
       }
@@ -77,10 +79,14 @@ MaskGradient::MaskGradient(const Lines& dmask, const Plan& plan)
       over_lines(dmask.line.size < plan.all_lines),
       over_queries(dmask.channel.size < plan.queries) {
   const int64_t threads = torch::stable::get_num_threads();
+  const int64_t wanted = threads > 1 ? 4 * threads : 1;  // runs
   const int64_t longest = kMostTerms / (over_lines ? plan.lines : 1);
-  const int64_t tasks_per_run = std::clamp<int64_t>(plan.tasks() / (threads > 1 ? 4 * threads : 1), 1, longest);
-  groups_per_run = over_lines ? std::min(plan.groups, tasks_per_run) : 1;
-  samples_per_run = over_samples ? tasks_per_run / groups_per_run : 1;
+  const int64_t tasks_per_run = std::max<int64_t>(plan.tasks() / wanted, 1);
+  // Taking a sample's lines together reads memory in its order, but makes more copies. A large batch can afford them.
+  const bool whole_samples = over_samples && plan.samples.count >= 8 * wanted;
+  groups_per_run = over_lines ? std::min({plan.groups, tasks_per_run, longest}) : whole_samples ? plan.groups : 1;
+  samples_per_run = std::clamp<int64_t>(tasks_per_run / groups_per_run, 1,
+                                        !over_samples ? 1 : longest / (over_lines ? groups_per_run : 1));
   sample_runs = ceil_div(plan.samples.count, samples_per_run);
   group_runs = ceil_div(plan.groups, groups_per_run);
   copies = (over_samples ? sample_runs : 1) * (over_lines ? group_runs : 1);

@@ -25,7 +25,7 @@ GAZEOPS_INLINE void tile(int64_t first, const Panel& p) {
   const auto left = [=](int i, int64_t d) GAZEOPS_LAMBDA { return (WordVec)splat(*a.from(i, d).data); };
   const auto right = [b = p.b](int j, int64_t d) GAZEOPS_LAMBDA { return (WordVec)load(b[d] + j * kLanes); };
   Vec sums[Rows][Vectors] = {};
-  const int64_t fetches = p.wanted ? std::min(p.k, p.wanted->end - p.wanted->next) : 0;
+  const int64_t fetches = p.wanted ? std::min({p.k, p.wanted->end - p.wanted->next, p.wanted->most_per_tile}) : 0;
   if (fetches > 0) {
     const char** lines = std::exchange(p.wanted->next, p.wanted->next + fetches);
     add_products<T>(sums, 0, fetches, left, [=](int j, int64_t d) GAZEOPS_LAMBDA {
@@ -61,6 +61,14 @@ GAZEOPS_INLINE void tile(int64_t first, const Panel& p) {
 // The rows from `first` on, in the tallest tiles that fit.
 template <typename T, int Vectors, int Rows = tile_rows(Vectors)>
 __attribute__((noinline)) void tiles(int64_t first, const Panel& p) {
+  // A tile of one row waits for its own sums and takes as long as one of four, so 7 rows go as 4 + 3 and not 6 + 1.
+  if constexpr (Rows == 6) {
+    if ((p.m - first) % Rows == 1 && p.m - first > Rows) {
+      for (; first + Rows + 1 < p.m; first += Rows) tile<T, Rows, Vectors>(first, p);
+      tile<T, 4, Vectors>(first, p);
+      return tile<T, 3, Vectors>(first + 4, p);
+    }
+  }
   for (; first + Rows <= p.m; first += Rows) tile<T, Rows, Vectors>(first, p);
   if constexpr (Rows > 1) {
     if (first < p.m) tiles<T, Vectors, (Vectors == 1 ? Rows - 1 : Rows > 4 ? 4 : Rows / 2)>(first, p);

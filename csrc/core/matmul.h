@@ -33,6 +33,7 @@ inline Left transposed(Matrix m) { return {m.data, 1, m.pitch}; }
 // arithmetic work at the same time.
 struct Wanted {
   const char **next, **end;
+  int64_t most_per_tile = INT64_MAX;  // spreads them out: memory cannot deliver a line with every step for long
 };
 
 // Row i of the result is (a b)[i] * scale * row_scale[i] + c[i] * keep[i]. Null arrays count as ones, and c is
