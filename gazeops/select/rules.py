@@ -17,10 +17,23 @@ def _threads() -> int:
     return torch.get_num_threads()
 
 
-def attention(dtype: torch.dtype, sequences: int, queries: int, keys: int, widths: int) -> str | None:
+def attention(
+    dtype: torch.dtype, sequences: int, queries: int, keys: int, widths: int, mask: Tensor | None = None
+) -> str | None:
     """`widths` is that of the keys plus that of the values."""
-    if sequences * (queries + 16) * (keys + 16) * widths < 1_500_000:
+    # SDPA is at its best in float32, unless a mask's gradient takes it off its fused kernel.
+    is_close_race = dtype == torch.float32 and (mask is None or not mask.requires_grad)
+    least_work = 750_000
+    if is_close_race:
+        least_work = 2_000_000 if extension.instruction_set == "avx512" else 10_000_000
+    if sequences * (queries + 16) * (keys + 16) * widths < least_work * _threads():
         return _PYTHON_DECIDES
+    if dtype == torch.float32 and extension.instruction_set == "baseline":
+        return "PyTorch has matrix products tuned for this CPU"
+    if is_close_race and (widths > 256 or keys > min(max(128, 4 * queries), 4096)):
+        return "SDPA's blocks suit wide heads, and many keys for each query"
+    if is_close_race and (keys == 1 or (keys < 12 and 8 < queries < 16)):
+        return "with so few keys the kernel sums in float64, here on vectors that are half empty"
     if queries < 4:
         return "the CPU kernel spreads queries over a vector, and there are too few"
     if queries <= 16 and 2 * sequences < _threads():

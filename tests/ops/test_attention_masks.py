@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import gazeops
+from gazeops import extension
 from gazeops.benchmarks.memory import peak_bytes
 from gazeops.ops import kernels
 from gazeops.ops.attention import ATTENTION, PACKED_ATTENTION
@@ -215,6 +216,14 @@ def test_the_trial_shortens_a_mask_and_notices_if_it_is_ignored(op, boolean, mon
     assert outcome() == "right"
     monkeypatch.setattr(op, "trial_kernel", lambda *xs: op.run_kernel(*xs[:-2], None, xs[-1]))
     assert outcome() == "wrong"
+
+
+def test_auto_takes_a_small_call_only_where_a_mask_with_a_gradient_slows_sdpa():
+    q, bias = torch.ones(1, 3, 49, 32), torch.ones(1, 3, 49, 49)
+    with gazeops.use_backend("auto"), using_threads(1):
+        assert not ATTENTION.takes(q, q, q, bias, 1.0)
+        takes = ATTENTION.takes(q, q, q, bias.requires_grad_(), 1.0)
+    assert takes == (extension.instruction_set != "baseline")
 
 
 def test_float64_with_a_float32_mask():

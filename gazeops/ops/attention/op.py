@@ -82,7 +82,7 @@ class _Attention(_AttentionOp):
 
     def slower(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> str | None:
         (b, heads, queries, width), (_, _, keys, v_width) = q.shape, v.shape
-        return rules.attention(q.dtype, b * heads, queries, keys, width + v_width)
+        return rules.attention(q.dtype, b * heads, queries, keys, width + v_width, mask)
 
     def allocate(self, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
         return _empty_tokens(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float64)
@@ -123,7 +123,7 @@ class _PackedAttention(_AttentionOp):
 
     def slower(self, qkv: Tensor, mask: Tensor | None, scale: float) -> str | None:
         b, n, _, heads, width = qkv.shape
-        return rules.attention(qkv.dtype, b * heads, n, n, 2 * width)
+        return rules.attention(qkv.dtype, b * heads, n, n, 2 * width, mask)
 
     def allocate(self, qkv: Tensor, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
         b, n, _, heads, width = qkv.shape
