@@ -111,13 +111,15 @@ def arrow_plot(
         arrows.append(
             (name, angles, {"color": style["color"], "linestyle": style["linestyle"], "linewidth": 1.3})
         )
+    yaw, pitch = np.radians([angles for _, angles, _ in arrows]).transpose(2, 1, 0)
+    reach = -np.stack([np.cos(pitch) * np.sin(yaw), np.sin(pitch)], 2)  # [face, arrow, x and y]
+    # One scale for all, by the longest: eyes that move by a few degrees would otherwise give dots.
+    reach *= 0.48 / max(np.linalg.norm(reach, axis=2).max(), 0.1)
     for at, face in enumerate(faces):
         top, left = 1.03 * np.array(divmod(at, columns))
         axes.imshow(face, extent=(left, left + 1, top + 1, top))
-        for _, angles, look in arrows:
-            yaw, pitch = np.radians(angles[at])
-            centre = left + 0.5, top + 0.5
-            tip = centre - 0.48 * np.array([np.cos(pitch) * np.sin(yaw), np.sin(pitch)])
+        for (_, _, look), (across, down) in zip(arrows, reach[at], strict=True):
+            centre, tip = (left + 0.5, top + 0.5), (left + 0.5 + across, top + 0.5 + down)
             shape = {"arrowstyle": "->", "shrinkA": 0, "shrinkB": 0, "mutation_scale": 9}
             axes.annotate("", tip, centre, arrowprops=shape | look, in_layout=False)
     axes.set(xlim=(0, 1.03 * columns - 0.03), ylim=(1.03 * lines - 0.03, 0))

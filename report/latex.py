@@ -1,6 +1,7 @@
 """Tables for LaTeX. All text is escaped."""
 
 import re
+import textwrap
 import unicodedata
 from collections.abc import Sequence
 
@@ -41,19 +42,23 @@ def _escaped(character: str) -> str:
     return SPECIAL.get(character, character if character.isprintable() else " ")
 
 
+def _stacked(header: str) -> str:
+    """Short lines, so that a column is no wider than its numbers."""
+    lines = [
+        escape(line) for line in textwrap.wrap(header, 10, break_long_words=False, break_on_hyphens=False)
+    ]
+    return r"\shortstack[r]{" + r"\\".join(lines) + "}" if len(lines) > 1 else escape(header)
+
+
 def tabular(table: Table, comments: Sequence[str] = ()) -> str:
     """For `\\input` inside a table environment. It needs the booktabs package."""
-
-    def line(cells: Sequence[str]) -> str:
-        return " & ".join(map(escape, cells)) + r" \\"
-
     lines = [
         *("% " + "".join(c if c.isprintable() else " " for c in comment) for comment in comments),
         r"\begin{tabular}{l" + "r" * (len(table.header) - 1) + "}",
         r"\toprule",
-        line(table.header),
+        " & ".join(map(_stacked, table.header)) + r" \\",
         r"\midrule",
-        *map(line, table.rows),
+        *(" & ".join(map(escape, row)) + r" \\" for row in table.rows),
         r"\bottomrule",
         r"\end{tabular}",
     ]

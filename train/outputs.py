@@ -110,6 +110,8 @@ def _face_sections(model: GazeModel, crops: Crops, rows: np.ndarray, predicted: 
         "Red is the prediction and green the label, on evenly spaced rows.",
         image=png_bytes(sample_sheet(faces, labels, predicted[shown], captions)),
     )
+    if next(model.parameters(), None) is None:  # an exported file, which has no layers to look into
+        return [arrows]
     return [arrows, map_section(model, crops.read(rows[evenly_spaced(len(rows), MAPPED)]))]
 
 

@@ -20,10 +20,17 @@ def test_one_person_gives_welchs_test():
     assert paired_difference(a[:1].repeat(2, 1), a[:1].repeat(2, 1), np.array([1, 2])) == (0, 0)
 
 
+def test_the_same_seeds_are_paired():
+    random = np.random.default_rng(0)
+    a, b = random.normal(0, 5, (4, 1)) + random.normal(10, 0.1, (2, 4, 1))
+    low, high = stats.ttest_rel(a[:, 0], b[:, 0]).confidence_interval()
+    assert paired_difference(a, b, np.array([9]), True).margin == pytest.approx((high - low) / 2)
+
+
+@pytest.mark.parametrize("same_seeds", [False, True])
 @pytest.mark.parametrize("faces", [[100] * 15, [300, 200, 40, 20, 20, 10, 10, 5]])
 @pytest.mark.parametrize(("by_seed", "by_person", "by_both"), [(2, 0.2, 0.2), (0, 1, 0.2), (0.3, 0.3, 1)])
-def test_equal_models_seldom_seem_to_differ(faces, by_seed, by_person, by_both):
-    """Pairing people alone would call two in three of the first kind different."""
+def test_equal_models_seldom_seem_to_differ(faces, by_seed, by_person, by_both, same_seeds):
     random, people, margins, wrong = np.random.default_rng(0), len(faces), [], 0
     for _ in range(500):
         hardness = random.normal(0, 10, people)
@@ -34,7 +41,7 @@ def test_equal_models_seldom_seem_to_differ(faces, by_seed, by_person, by_both):
             + random.normal(0, by_both, (3, people))
             for _ in range(2)
         )
-        mean, margin = paired_difference(a, b, np.array(faces))
+        mean, margin = paired_difference(a, b, np.array(faces), same_seeds)
         wrong += abs(mean) > margin
         margins.append(margin)
     assert wrong <= 0.07 * 500

@@ -59,6 +59,8 @@ def gather(runs: Runs) -> Entries:
                 group[2].runs.append(run)
         _name([entry for _, _, entry in loose])
     _refuse_repeats(found)
+    for entry in found.rows:
+        entry.runs.sort(key=lambda run: seed_of(run) or 0)
     return found
 
 
@@ -72,6 +74,11 @@ def training_of(run: Finished) -> folder.Earlier | None:
         return folder.find_earlier(place.parent if place.name.startswith("fold-") else place, True, {})
     except InputError:
         return None
+
+
+def seed_of(run: Finished) -> int | None:
+    training = training_of(run)
+    return training.settings["seed"] if training else None
 
 
 def checkpoint_of(run: Finished) -> Path | None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gazeops.errors import InputError
-from gazeops.train.compare.entries import Entries, Entry, Runs, gather, training_of
+from gazeops.train.compare.entries import Entries, Entry, Runs, gather, seed_of, training_of
 from gazeops.train.compare.interval import paired_difference
 from gazeops.train.finished import Finished
 from gazeops.train.logs import read_history
@@ -29,10 +29,12 @@ def errors_of(entries: Entries, baseline: str | None, names: Sequence[str]) -> d
         for run in entry.runs:
             _refuse_other_faces(first, run)
     people, person_of, faces = np.unique(first.people, return_inverse=True, return_counts=True)
+    seeds = {entry: [seed_of(run) for run in entry.runs] for entry in rows}
     tables = {e: np.array([np.bincount(person_of, run.errors_deg) / faces for run in e.runs]) for e in rows}
 
     def described(entry: Entry) -> dict[str, Any]:
-        mean, margin = paired_difference(tables[entry], tables[base], faces)
+        same_seeds = seeds[entry] == seeds[base] and None not in seeds[base]
+        mean, margin = paired_difference(tables[entry], tables[base], faces, same_seeds)
         interval = None if margin is None else [mean - margin, mean + margin]
         return {
             "name": entry.name,

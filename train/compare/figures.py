@@ -114,7 +114,7 @@ def _arrows(rows: list[Entry], data: Dataset, face: str | None) -> Shown:
         shown = np.array([chosen, *shown[shown != chosen][: FACES - 1]])
     faces = [data.cut(_row_in(data, first, index), FACE_SIDE).face for index in shown]
     predicted = {entry.name: entry.runs[0].predicted_deg[shown] for entry in rows}
-    text = "Each row's first seed, on evenly spaced faces of the test."
+    text = "Each row's first seed, on evenly spaced faces of the test. All arrows have one scale."
     return Shown("arrows", "Predictions", text, plots.arrow_plot(faces, first.labels_deg[shown], predicted))
 
 

@@ -12,11 +12,14 @@ class Difference(NamedTuple):
     margin: float | None  # half the interval; None with one person and one seed
 
 
-def paired_difference(errors: np.ndarray, baseline: np.ndarray, faces: np.ndarray) -> Difference:
+def paired_difference(
+    errors: np.ndarray, baseline: np.ndarray, faces: np.ndarray, same_seeds: bool = False
+) -> Difference:
     """From two [seeds, people] tables of mean errors, and each person's number of faces.
 
     People are paired, which removes how hard each one is. That alone is too sure: a lucky seed is lucky for
-    everybody, so the spread of the seeds is added. The two tables may have different numbers of seeds.
+    everybody, so the spread of the seeds is added. With `same_seeds`, line for line, those are paired too:
+    a seed decides the order of the batches, which is much of its luck.
     """
     from scipy.special import stdtrit
 
@@ -27,7 +30,7 @@ def paired_difference(errors: np.ndarray, baseline: np.ndarray, faces: np.ndarra
         variance = _variance_over_people(by_person, shares)
         # A few people with most of the faces count as a few.
         parts.append((variance, variance, max(1 / np.sum(shares**2) - 1, 1)))
-    for table in (errors, baseline):
+    for table in (errors - baseline,) if same_seeds else (errors, baseline):
         if (seeds := len(table)) > 1:
             whole = np.var(table @ shares, ddof=1) / seeds
             # What differs from person to person within a seed is in the people's variance already.
