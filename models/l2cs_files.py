@@ -1,4 +1,4 @@
-"""The bare state dicts that L2CS-Net's own code saves."""
+"""The state dicts that L2CS-Net's own code saves, and MobileGaze's (yakhyo/gaze-estimation) on a ResNet."""
 
 from pathlib import Path
 from typing import Any
@@ -16,18 +16,21 @@ TRUNKS = {
     (True, 23): "resnet101",
     (True, 36): "resnet152",
 }
-HEADS = {"fc_yaw_gaze": "yaw_head", "fc_pitch_gaze": "pitch_head"}
+HEADS = {f"fc_{angle}{end}": f"{angle}_head" for angle in ("yaw", "pitch") for end in ("_gaze", "")}
 
 
 def convert_l2cs(path: Path, content: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A description like the one in our own files, and the weights under our names."""
+    if isinstance(content, dict):
+        content = content.get("model_state_dict", content)  # as MobileGaze saves it during training
     entries = content.items() if isinstance(content, dict) else ()
     state = {}
     for key, tensor in entries:
         module, _, rest = str(key).removeprefix("module.").partition(".")
         if module != "fc_finetune" and isinstance(tensor, Tensor):
             state[f"{HEADS.get(module, f'trunk.{module}')}.{rest}"] = tensor
-    if "yaw_head.bias" not in state:
+    # Hopenet, for head pose, has MobileGaze's names and a third head.
+    if "yaw_head.bias" not in state or "trunk.fc_roll.bias" in state:
         raise InputError(f"{path} is neither a gazeops model nor an L2CS-Net checkpoint")
     bins = state["yaw_head.bias"].numel()
     if bins not in BIN_WIDTHS_DEG:
