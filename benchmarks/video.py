@@ -1,75 +1,65 @@
-"""`predict` on a video against its detector and its model alone: `python -m gazeops.benchmarks.video`."""
+"""`predict` on a video, and its model on one face: `python -m gazeops.benchmarks.video CHECKPOINT...`."""
 
-import statistics
 import tempfile
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 import typer
 
-from gazeops.models import Framing, create_model
+from gazeops.models.resize import resize
 from gazeops.predict import Predictor, predict
-from gazeops.predict.pipeline import stage
 from gazeops.predict.video_copy import VideoCopy
+from gazeops.timing import time_in_turns
 from gazeops.train.data import open_dataset
 
-ROUNDS = 3
 FPS = 30
+CPU = torch.device("cpu")  # for the timer: every call here ends with its results on the CPU
 
 
-def write_video(path: Path, frames: int, height: int) -> list[np.ndarray]:
-    """One generated face that drifts across a 16:9 picture. Returns the frames."""
-    faces, side, width = open_dataset("generated:10"), height // 2, height * 16 // 9
-    face, images = faces.cut(0, side).face, []
-    for left in np.linspace(side // 2, width - 2 * side, frames).astype(int):
-        margins = (side // 2, height - side - side // 2), (left, width - side - left), (0, 0)
-        images.append(np.pad(face, margins, mode="edge"))
-    video = VideoCopy(path, images[0], FPS)
-    for index, image in enumerate(images):
+def write_video(path: Path, frames: int, height: int, pan: bool) -> np.ndarray:
+    """One generated face, half as high as the 16:9 picture, that sways. Returns the last frame.
+
+    With `pan` the background moves too, so that all of the picture has to be searched for new faces.
+    """
+    side, width = height // 2, height * 16 // 9
+    face = open_dataset("generated:10").cut(0, side).face
+    background = resize(np.random.default_rng(0).integers(60, 200, (9, 16, 3), np.uint8), width, height)
+    video = VideoCopy(path, background, FPS)
+    for index in range(frames):
+        image = np.roll(background, pan * index * height // 90, axis=1)
+        left = round((width - side) / 2 + side / 4 * np.sin(2 * index / FPS))
+        image[side // 2 : side // 2 + side, left : left + side] = face
         video.write(image, index / FPS, 1 / FPS)
     video.close()
-    return images
-
-
-def frames_per_second(predictor: Predictor, frames: int, height: int) -> dict[str, float]:
-    """Each part alone has all the cores, and its input ready in memory."""
-    with tempfile.TemporaryDirectory() as name:
-        video = Path(name, "video.mp4")
-        images = write_video(video, frames, height)
-        located = [face for image in images for face in predictor.locate(image, video=True)]
-        assert len(located) == frames
-
-        def detect(image: np.ndarray) -> object:
-            return predictor.detector(image, video=True)
-
-        parts: dict[str, Callable[[], object]] = {
-            "detector alone": lambda: list(stage(detect, (image for image in images), predictor.batch_size)),
-            "model alone": lambda: predictor.estimate(located),
-            "predict": lambda: predict(predictor, video, name, overwrite=True),
-        }
-        predictor.estimate(located[: predictor.batch_size])
-        rates: dict[str, list[float]] = {part: [] for part in parts}
-        for _ in range(ROUNDS):
-            for part, run in parts.items():
-                began = time.perf_counter()
-                run()
-                rates[part].append(frames / (time.perf_counter() - began))
-    return {part: statistics.median(values) for part, values in rates.items()}
+    return image
 
 
 def main(
-    model: str = "spmcca", image_size: int = 448, frames: int = 48, height: int = 720, device: str = "auto"
+    checkpoints: list[Path],
+    frames: int = 150,
+    height: int = 720,
+    pan: bool = False,
+    rounds: int = 3,
+    device: str = "auto",
 ) -> None:
-    """Time a model with random weights on a generated video with one face."""
-    network = create_model(model, pretrained_trunk=False, image_size=image_size)
-    network.framing = Framing(min(image_size, 224))
-    rates = frames_per_second(Predictor(network, device), frames, height)
-    for part, rate in rates.items():
-        print(f"{part:<15} {rate:>7.1f} frames a second")
-    slower = min(rates["detector alone"], rates["model alone"])
-    print(f"predict runs at {rates['predict'] / slower:.0%} of the slower part")
+    """Time checkpoints and exported files, in turns, on a generated video with one face."""
+    predictors = {path: Predictor(path, device) for path in checkpoints}
+    with tempfile.TemporaryDirectory() as folder:
+        image = write_video(video := Path(folder, "video.mp4"), frames, height, pan)
+        one_face: dict[Path, Callable[[], object]] = {}
+        ways: dict[tuple[Path, str], Callable[[], object]] = {}
+        for path, predictor in predictors.items():
+            one_face[path] = partial(predictor.estimate, predictor.locate(image)[:1])
+            assert len(one_face[path]()) == 1  # type: ignore[arg-type]
+            run = partial(predict, predictor, video, folder, overwrite=True)
+            ways[path, "table only"], ways[path, "with the copy"] = partial(run, draw=False), run
+        for path, timing in time_in_turns(one_face, CPU, rounds=15, turn_ms=100).items():
+            print(f"{path}, the model on one face: {timing.median_ms:.1f} ms")
+        for (path, way), timing in time_in_turns(ways, CPU, rounds).items():
+            print(f"{path}, {way}: {1000 * frames / timing.median_ms:.1f} frames a second")
 
 
 if __name__ == "__main__":

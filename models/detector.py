@@ -25,6 +25,8 @@ MAX_TILE_SIDE = 4096  # yuface's boxes are 16-bit numbers
 CROWD = 40
 SAME_FACE = 0.4  # the overlap (IoU) of two boxes
 
+Region = tuple[int, int, int, int]  # x, y, width, height
+
 
 class Detection(NamedTuple):
     box: tuple[int, int, int, int]  # x, y, width, height; it may reach past the image's edge
@@ -54,10 +56,21 @@ class Detector:
 
     def __call__(self, image: np.ndarray, video: bool = False) -> list[Detection]:
         """The faces in an RGB image, from left to right."""
+        return self.within(image, (0, 0, image.shape[1], image.shape[0]), self.scale_for(image, video))
+
+    def scale_for(self, image: np.ndarray, video: bool) -> float:
         longer = max(image.shape[:2])
-        size = self.size or (max(VIDEO_SIZE, VIDEO_SCALE * longer) if video else longer)
+        return min(1, (self.size or (max(VIDEO_SIZE, VIDEO_SCALE * longer) if video else longer)) / longer)
+
+    def within(self, image: np.ndarray, region: Region, scale: float) -> list[Detection]:
+        """The faces that a search of `region` at `scale` shows, in the pixels of the whole image."""
+        left, top = max(region[0], 0), max(region[1], 0)
+        part = image[top : max(region[1] + region[3], 0), left : max(region[0] + region[2], 0)]
+        if not part.size:
+            return []
+        rows = self._search(part, scale) + (left, top, 0, 0, left, top, left, top, 0)  # noqa: RUF005
         found = []
-        for row in sorted(self._search(image, size / longer), key=lambda row: row[0] + row[2] / 2):
+        for row in sorted(rows, key=lambda row: row[0] + row[2] / 2):
             x, y, width, height = (round(value) for value in row[:4])
             found.append(Detection((x, y, width, height), row[4:8].reshape(2, 2).round(), float(row[8])))
         return found

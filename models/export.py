@@ -1,15 +1,14 @@
 """A model as one ONNX or `torch.export` file, with its preprocessing inside and any batch size."""
 
 import copy
-import dataclasses
 import importlib.util
 import io
-import json
 import logging
 import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,11 +17,11 @@ from torch import Tensor, nn
 from gazeops.backend import use_backend
 from gazeops.errors import InputError
 from gazeops.models.base import GazeModel
+from gazeops.models.exported import OUTPUT, ExportedModel, metadata_of, sealed
 from gazeops.models.files import write_atomically
 from gazeops.models.framing import Framing
 from gazeops.models.preprocess import EYE_SIZE
 
-OUTPUT = "yaw_pitch_rad"
 TOLERANCE_DEG = 0.05
 
 Inputs = dict[str, Tensor]
@@ -52,24 +51,44 @@ def export_model(model: GazeModel, path: str | os.PathLike[str]) -> float:
     convert = {".onnx": _to_onnx, ".pt2": _to_pt2}.get(file.suffix.lower())
     if convert is None:
         raise InputError(f"{file} must end in .onnx, or in .pt2 for torch.export")
-    if convert is _to_onnx and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise InputError("ONNX export needs more packages: pip install onnx onnxruntime onnxscript")
-    module = AnglesOnly(copy.deepcopy(model)).to("cpu", torch.float32).eval().requires_grad_(False)
-    description = json.dumps({"model": model.name, **dataclasses.asdict(model.framing)})
-    # The example has two faces because torch.export takes a size of one to be fixed.
-    example = sample_inputs(model, 2)
-    batch = torch.export.Dim("batch")
-    shapes = {name: {0: batch} for name in example}
-    with use_backend("reference"), warnings.catch_warnings(action="ignore"):
-        program = torch.export.export(module, tuple(example.values()), dynamic_shapes=shapes)
-        content, run = convert(program, description)
+    if convert is _to_onnx:
+        check_onnx_packages()
+    module = plain_copy(model)
+    content, run = convert(traced(module), metadata_of(model))
     checks = [sample_inputs(model, size) for size in (1, 3)]
     gap = torch.cat([run(inputs) - module(**inputs) for inputs in checks]).abs().max().rad2deg().item()
     if not gap <= TOLERANCE_DEG:
         raise InputError(f"{file} was not written: its angles differ from the model's by {gap:.3g}°")
+    write_export(file, content)
+    return gap
+
+
+def check_onnx_packages() -> None:
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+        raise InputError("ONNX export needs more packages: pip install onnx onnxruntime onnxscript")
+
+
+def plain_copy(model: GazeModel) -> AnglesOnly:
+    if isinstance(model, ExportedModel):
+        raise InputError("this model is an exported file already; export the checkpoint that it came from")
+    return AnglesOnly(copy.deepcopy(model)).to("cpu", torch.float32).eval().requires_grad_(False)
+
+
+def traced(module: AnglesOnly) -> torch.export.ExportedProgram:
+    # The example has two faces because torch.export takes a size of one to be fixed.
+    example = sample_inputs(module.model, 2)
+    batch = torch.export.Dim("batch")
+    shapes = {name: {0: batch} for name in example}
+    try:
+        with use_backend("reference"), warnings.catch_warnings(action="ignore"):
+            return torch.export.export(module, tuple(example.values()), dynamic_shapes=shapes)
+    except Exception as error:  # a user's network can fail to trace in any way
+        raise InputError(f"torch.export cannot trace this model: {str(error)[:600]}") from error
+
+
+def write_export(file: Path, content: bytes) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(file, content)
-    return gap
 
 
 def describe_crops(framing: Framing) -> str:
@@ -100,30 +119,30 @@ def sample_inputs(model: GazeModel, batch: int) -> Inputs:
     return {"face": pictures(3, model.framing.crop_size)} | {name: pictures(1, EYE_SIZE) for name in eyes}
 
 
-def _to_onnx(program: torch.export.ExportedProgram, description: str) -> Exported:
-    import onnxruntime
-
+def onnx_graph(program: torch.export.ExportedProgram) -> Any:
+    """An `onnx.ModelProto`."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    converted = torch.onnx.export(program, output_names=[OUTPUT], dynamo=True, verbose=False)
+    with warnings.catch_warnings(action="ignore"):
+        converted = torch.onnx.export(program, output_names=[OUTPUT], dynamo=True, verbose=False)
     assert converted is not None
     graph = converted.model.graph
     converted.rename_axes({str(value.shape[0]): "batch" for value in graph.inputs if value.shape})
     for node in graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of this machine
-    converted.model.metadata_props["gazeops"] = description
-    content = converted.model_proto.SerializeToString()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-
-    def run(inputs: Inputs) -> Tensor:
-        return torch.from_numpy(session.run([OUTPUT], {name: x.numpy() for name, x in inputs.items()})[0])
-
-    return content, run
+    return converted.model_proto
 
 
-def _to_pt2(program: torch.export.ExportedProgram, description: str) -> Exported:
+def _to_onnx(program: torch.export.ExportedProgram, metadata: dict[str, str]) -> Exported:
+    content = sealed(onnx_graph(program), metadata)
+    loaded = ExportedModel(content)
+    return content, lambda inputs: loaded(**inputs).angles
+
+
+def _to_pt2(program: torch.export.ExportedProgram, metadata: dict[str, str]) -> Exported:
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
     stream = io.BytesIO()
-    torch.export.save(program, stream, extra_files={"gazeops": description})
-    loaded = torch.export.load(io.BytesIO(stream.getvalue())).module()
+    with warnings.catch_warnings(action="ignore"):
+        torch.export.save(program, stream, extra_files=metadata)
+        loaded = torch.export.load(io.BytesIO(stream.getvalue())).module()
     return stream.getvalue(), lambda inputs: loaded(*inputs.values())

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from gazeops.compat import cpu_has_amx, cpu_has_bfloat16
+from gazeops.errors import InputError
 from gazeops.models.base import GazeModel
+from gazeops.models.exported import ExportedModel
 from gazeops.models.replay import Replayed
 
 Precision = Literal["auto", "float32", "bfloat16"]
@@ -35,7 +37,9 @@ class Inference:
 
     def __init__(self, model: GazeModel, precision: Precision = "auto") -> None:
         self.model = model.eval().to(memory_format=torch.channels_last)
-        self.device = next(model.parameters()).device
+        self.device = next(model.parameters(), torch.empty(0)).device  # an exported model has none
+        if precision == "bfloat16" and isinstance(model, ExportedModel):
+            raise InputError("an exported file runs in the precision that it was written in, not in bfloat16")
         self.bfloat16 = uses_bfloat16(precision, self.device)
         self.replayed = Replayed(model)
 

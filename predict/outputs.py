@@ -13,9 +13,11 @@ import numpy as np
 
 from gazeops.errors import InputError
 from gazeops.models import GazeModel
+from gazeops.models.own import Network
 from gazeops.models.workers import progress_bar
 from gazeops.predict.pipeline import stage
 from gazeops.predict.predictor import Predictor
+from gazeops.predict.preview import Preview, WindowClosedError
 from gazeops.predict.sources import COPY_MARK, Frame, Inputs, Source, find_sources
 from gazeops.report.arrows import draw_gaze
 from gazeops.report.tables import as_text
@@ -23,12 +25,15 @@ from gazeops.report.tables import as_text
 COLUMNS = (
     *("source", "frame", "face", "box_x", "box_y", "box_w", "box_h"),
     *("yaw_deg", "pitch_deg", "confidence", "time_s"),
+    *("track", "smooth_yaw_deg", "smooth_pitch_deg"),
+    *("smooth_box_x", "smooth_box_y", "smooth_box_w", "smooth_box_h"),
+    *("left_eye_x", "left_eye_y", "right_eye_x", "right_eye_y"),
 )
 
 
 @dataclass
 class Summary:
-    table: Path
+    table: Path | None  # None where there was only a window
     frames: int = 0
     faces: int = 0
     frames_without_faces: int = 0
@@ -36,42 +41,54 @@ class Summary:
 
 
 def predict(
-    model: str | Path | GazeModel | Predictor,
+    checkpoint: str | Path | GazeModel | Predictor,
     inputs: Inputs,
-    out: str | Path,
+    out: str | Path | None = None,
     draw: bool = True,
     max_frames: int | None = None,
     overwrite: bool = False,
+    *,
+    show: bool = False,
+    model: Network | None = None,
 ) -> Summary:
     """Writes `out/gaze.csv`, with a row for each face, and a copy of each input with arrows.
 
+    `show` plays the copies in a window, whose closing ends the run; with no `out`, nothing is written.
     A file that cannot be read is listed in the summary and does not stop the others. Ctrl-C is how a camera's
     run ends; for files it is raised again. Either way the table and the video are whole up to that frame.
     """
     if max_frames is not None and max_frames < 1:
         raise InputError(f"the frame limit must be 1 or more; got {max_frames}")
+    if out is None and not show:
+        raise InputError("give --out for the results, or --show for a window, or both")
     sources = find_sources(inputs)
-    summary = Summary(Path(out, "gaze.csv"))
-    copies = name_copies(sources, Path(out)) if draw else {}
+    summary = Summary(None if out is None else Path(out, "gaze.csv"))
+    copies = name_copies(sources, Path(out)) if draw and out is not None else {}
     for file in () if overwrite else (summary.table, *copies.values()):
-        if os.path.exists(file):
+        if file and os.path.exists(file):
             raise InputError(f"{file} exists already. Choose another --out, or pass --overwrite.")
-    predictor = model if isinstance(model, Predictor) else Predictor(model)
+    predictor = checkpoint if isinstance(checkpoint, Predictor) else Predictor(checkpoint, model=model)
+    live, boxes = any(source.kind == "camera" for source in sources), not predictor.cropped
 
     def prepare(frame: Frame) -> Frame:
-        if draw and not frame.problem:
+        if not frame.problem and (copies or (show and frame.source.kind != "photo")):
             with noting_problems(summary):
-                draw_copy(frame, copies[frame.source], boxes=not predictor.cropped)
+                image = with_arrows(frame, boxes)
+                if frame.source.kind == "photo":
+                    save_photo(image, copies[frame.source])
         return frame
 
-    Path(out).mkdir(parents=True, exist_ok=True)
-    frames = stage(prepare, predictor.run(sources, max_frames), ahead=predictor.batch_size)
-    try:
-        with closing(frames), closing(with_progress(frames, sources)) as counted:
-            record(counted, copies, summary, max_frames)
-    except KeyboardInterrupt:
-        if not any(source.kind == "camera" for source in sources):
-            raise
+    with ExitStack() as stack:
+        preview = stack.enter_context(closing(Preview())) if show else None
+        if out is not None:
+            Path(out).mkdir(parents=True, exist_ok=True)
+        stack.enter_context(suppress(WindowClosedError, *[KeyboardInterrupt] * live))
+        answered = stack.enter_context(closing(predictor.run(sources, max_frames)))
+        # A camera's frames would grow old in a queue.
+        frames = (prepare(f) for f in answered) if live else stage(prepare, answered, predictor.batch_size)
+        stack.enter_context(closing(frames))
+        frames = stack.enter_context(closing(with_progress(frames, sources)))
+        record(shown(frames, preview, boxes) if preview else frames, copies, summary, max_frames)
     if not summary.frames and summary.problems:
         raise InputError("\n  ".join(summary.problems[:10]))
     return summary
@@ -93,13 +110,33 @@ def name_copies(sources: list[Source], out: Path) -> dict[Source, Path]:
     return copies
 
 
-def draw_copy(frame: Frame, copy: Path, boxes: bool) -> None:
-    """Saves a photo with its arrows. A video's frame gets them in place."""
+def with_arrows(frame: Frame, boxes: bool) -> np.ndarray:
+    """A video's frame gets them in place, and a photo on a fresh decoding."""
     image = frame.image
     for face in frame.faces:
-        draw_gaze(image, np.radians([face.yaw_deg, face.pitch_deg]), face.box if boxes else None)
-    if frame.source.kind != "photo":
-        return
+        eyes = face.smooth_eye_centres
+        draw_gaze(
+            image,
+            np.radians([face.smooth_yaw_deg, face.smooth_pitch_deg]),
+            face.smooth_box if boxes else None,
+            origin=np.mean(eyes, axis=0) if eyes else None,
+            label=str(face.track) if boxes and face.track is not None else "",
+        )
+    return image
+
+
+def shown(frames: Iterator[Frame], preview: Preview, boxes: bool) -> Iterator[Frame]:
+    """Passes the frames on until the window is closed."""
+    for frame in frames:
+        if not frame.problem:
+            preview.show(frame, with_arrows(frame, boxes) if frame.source.kind == "photo" else frame.image)
+        yield frame
+        if preview.closed:
+            raise WindowClosedError
+    preview.wait()
+
+
+def save_photo(image: np.ndarray, copy: Path) -> None:
     encoded, content = cv2.imencode(copy.suffix, cv2.cvtColor(image, cv2.COLOR_RGB2BGR, dst=image))
     if not encoded:
         raise InputError(f"could not write {copy}: the picture is too long for its format")
@@ -136,7 +173,9 @@ def record(frames: Iterator[Frame], copies: dict[Source, Path], summary: Summary
     # The table is opened only now, so that a run that could read nothing leaves nothing.
     if (first := next(good, None)) is None:
         return
-    with summary.table.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+    with open(
+        summary.table or os.devnull, "w", newline="", encoding="utf-8", errors="backslashreplace"
+    ) as file:
         table = csv.writer(file)
         table.writerow(COLUMNS)
         for source, group in groupby(chain([first], good), lambda frame: frame.source):
@@ -190,8 +229,9 @@ def without_problems(frames: Iterator[Frame], summary: Summary) -> Iterator[Fram
 
 
 def rows_of(frame: Frame) -> Iterator[list[object]]:
-    for number, (box, yaw, pitch, confidence) in enumerate(frame.faces):
-        measures = [
-            "" if value is None else round(value, 3) for value in (yaw, pitch, confidence, frame.time_s)
-        ]
-        yield [as_text(frame.source.name), frame.index, number, *box, *measures]
+    for number, face in enumerate(frame.faces):
+        raw = *face.box, face.yaw_deg, face.pitch_deg, face.confidence, frame.time_s
+        smooth = face.track, face.smooth_yaw_deg, face.smooth_pitch_deg, *face.smooth_box
+        eyes = chain(*face.eye_centres) if face.eye_centres else [None] * 4
+        measures = ["" if value is None else round(value, 3) for value in (*raw, *smooth, *eyes)]
+        yield [as_text(frame.source.name), frame.index, number, *measures]

@@ -14,6 +14,10 @@ Result = TypeVar("Result")
 MAX_THREADS = 8  # each may hold a decoded photo of 150 MB
 
 
+def stage_threads() -> int:
+    return min(cores(), MAX_THREADS)
+
+
 def stage(
     function: Callable[[Item], Result], items: Generator[Item, None, None], ahead: int
 ) -> Generator[Result, None, None]:
@@ -21,7 +25,7 @@ def stage(
 
     Closing the stage stops its threads and closes `items`.
     """
-    threads = min(cores(), MAX_THREADS)
+    threads = stage_threads()
     pool = ThreadPoolExecutor(threads)
 
     def start_next(_: int) -> Future[Result] | None:

@@ -2,18 +2,19 @@
 
 import os
 import re
-import time
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeGuard
 
-import cv2
 import numpy as np
 
 from gazeops.errors import InputError
 from gazeops.models.photos import is_photo, read_image
+from gazeops.predict.camera import newest_pictures
+from gazeops.predict.faces import Face
 
 PHOTOS = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|tiff?|webp|avif|hei[cf]|hif|jp2|p[bgpn]m)", re.IGNORECASE)
 VIDEOS = re.compile(
@@ -23,13 +24,6 @@ COPY_MARK = ".gaze"
 CAMERA = re.compile(r"(?:camera|webcam)(?::(\d{1,3}))?|/dev/video(\d{1,3})")
 
 Inputs = str | Path | int | Iterable[str | Path | int]
-
-
-class Face(NamedTuple):
-    box: tuple[int, int, int, int]  # x, y, width, height in the upright image
-    yaw_deg: float
-    pitch_deg: float
-    confidence: float | None  # the detector's; None for a ready crop
 
 
 class Source(NamedTuple):
@@ -56,9 +50,27 @@ class Frame:
         return read_image(self.source.name) if self.pixels is None else self.pixels
 
 
+@contextmanager
+def noting_problem(frame: Frame) -> Iterator[None]:
+    """For the work on one frame, whose failure does not stop the others."""
+    try:
+        yield
+    except InputError as error:
+        frame.problem = f"{frame.source.name}: {error}"
+
+
+def is_name(given: object) -> TypeGuard[str | Path | int]:
+    return isinstance(given, str | os.PathLike | int)
+
+
 def find_sources(inputs: Inputs) -> list[Source]:
     sources = []
-    for given in [inputs] if isinstance(inputs, str | Path | int) else inputs:
+    for given in [inputs] if isinstance(inputs, str | os.PathLike | int) else inputs:
+        if not is_name(given):
+            raise InputError(
+                f"an input must be a path or a camera; got {type(given).__name__}. "
+                "Pictures in memory go to Predictor.stream, with no paths among them."
+            )
         name = f"camera:{given}" if isinstance(given, int) else str(given)
         path = Path(name if os.path.lexists(name) else os.path.expanduser(name))
         if name and path.is_dir():
@@ -108,15 +120,12 @@ def files_in(folder: Path, visited: set[Path]) -> Iterator[Path]:
             yield path
 
 
-def frames_of(sources: list[Source], max_frames: int | None) -> Generator[Frame, None, None]:
-    for source in sources:
-        if source.kind == "photo":
-            yield Frame(source)
-            continue
-        try:
-            yield from (camera_frames if source.kind == "camera" else video_frames)(source, max_frames)
-        except InputError as error:
-            yield Frame(source, problem=str(error))
+def frames_of(source: Source, max_frames: int | None) -> Generator[Frame, None, None]:
+    """Of a video or a camera. If it fails, the last frame says why."""
+    try:
+        yield from (camera_frames if source.kind == "camera" else video_frames)(source, max_frames)
+    except InputError as error:
+        yield Frame(source, problem=str(error))
 
 
 def video_frames(source: Source, max_frames: int | None) -> Iterator[Frame]:
@@ -128,17 +137,6 @@ def video_frames(source: Source, max_frames: int | None) -> Iterator[Frame]:
 
 
 def camera_frames(source: Source, max_frames: int | None) -> Iterator[Frame]:
-    capture = cv2.VideoCapture(int(source.name.removeprefix("camera:")))
-    try:
-        stated = capture.get(cv2.CAP_PROP_FPS)
-        fps = stated if 0 < stated < 1000 else 30
-        index, began = 0, time.monotonic()
-        while index != max_frames:
-            if (image := capture.read()[1]) is None:
-                cause = f"stopped after {index:,} frames" if index else "is absent or in use"
-                raise InputError(f"{source.name} {cause}")
-            rgb = cv2.cvtColor(image, cv2.COLOR_BGR2RGB, dst=image)
-            yield Frame(source, index, time.monotonic() - began, fps, rgb, duration_s=1 / fps)
-            index += 1
-    finally:
-        capture.release()
+    with closing(newest_pictures(int(source.name.removeprefix("camera:")))) as pictures:
+        for index, (pixels, time_s, fps) in enumerate(islice(pictures, max_frames)):
+            yield Frame(source, index, time_s, fps, pixels, duration_s=1 / fps)

@@ -15,11 +15,17 @@ Numbers = Sequence[float] | np.ndarray
 
 
 def draw_gaze(
-    image: np.ndarray, angles: Numbers, box: Numbers | None = None, colour: tuple[int, int, int] = PREDICTED
+    image: np.ndarray,
+    angles: Numbers,
+    box: Numbers | None = None,
+    colour: tuple[int, int, int] = PREDICTED,
+    origin: Numbers | None = None,
+    label: str = "",
 ) -> None:
-    """Draws the gaze (yaw, pitch in radians) in place, from the centre of the box (x, y, width, height).
+    """Draws the gaze (yaw, pitch in radians) in place, from `origin` or else the centre of the box.
 
-    With no box the image is the face. A look into the camera is a dot.
+    The box is x, y, width, height; with none, the image is the face. A look into the camera is a dot.
+    `label` is written at the arrow's tip.
     """
     x, y, width, height = (0, 0, image.shape[1], image.shape[0]) if box is None else box
     side = max(width, height)
@@ -30,13 +36,28 @@ def draw_gaze(
         cv2.rectangle(image, corner, (round(x + width), round(y + height)), colour, max(1, line // 2))
     if not (math.isfinite(yaw) and math.isfinite(pitch)):
         return
-    start = np.array([x + width / 2, y + height / 2])
+    start = np.array([x + width / 2, y + height / 2] if origin is None else origin)
     reach = side * (0.48 if box is None else 0.9)
     end = start - reach * np.array([math.cos(pitch) * math.sin(yaw), math.sin(pitch)])
     tail, tip = (np.round(point * 2**SUBPIXEL_BITS).astype(int).tolist() for point in (start, end))
     # The white rim keeps the arrow visible on any background.
     for paint, thickness in (((255, 255, 255), line + 2), (colour, line)):
         cv2.arrowedLine(image, tail, tip, paint, thickness, cv2.LINE_AA, SUBPIXEL_BITS, tipLength=0.25)
+    if label:
+        _write_beside(image, label, end, max(0.4, side / 250), colour)
+
+
+def _write_beside(
+    image: np.ndarray, text: str, point: np.ndarray, scale: float, colour: tuple[int, int, int]
+) -> None:
+    """On a patch of colour, which is kept inside the image."""
+    font, thickness, rim = cv2.FONT_HERSHEY_SIMPLEX, max(1, round(2 * scale)), round(4 * scale)
+    size = np.add(cv2.getTextSize(text, font, scale, thickness)[0], 2 * rim)
+    corner = np.minimum(point + (2 * rim, -2 * rim - size[1]), image.shape[1::-1] - size)  # noqa: RUF005
+    left, top = corner.clip(0).astype(int).tolist()
+    right, bottom = left + int(size[0]), top + int(size[1])
+    cv2.rectangle(image, (left, top), (right, bottom), colour, cv2.FILLED)
+    cv2.putText(image, text, (left + rim, bottom - rim), font, scale, (255, 255, 255), thickness, cv2.LINE_AA)
 
 
 def sample_sheet(

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from gazeops.errors import InputError
-from gazeops.models import GazeModel, load_model
+from gazeops.models import GazeModel
+from gazeops.models.exported import open_model
 from gazeops.models.inference import Inference, Precision
 from gazeops.models.own import Network
 from gazeops.train.batches import images_of
@@ -114,7 +115,7 @@ def rows_and_framing(
 
 def _open(checkpoint: str | Path | nn.Module, device: torch.device, network: Network | None) -> GazeModel:
     if not isinstance(checkpoint, nn.Module):
-        return load_model(checkpoint, device, network)
+        return open_model(checkpoint, device, network)
     if not isinstance(checkpoint, GazeModel):
         raise InputError(
             "a bare module does not say what size of face it takes. For a run, call evaluate(run, data, "

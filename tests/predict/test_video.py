@@ -1,4 +1,4 @@
-"""`gazeops predict` on video and cameras."""
+"""`gazeops predict` on video."""
 
 import os
 import threading
@@ -8,8 +8,7 @@ import cv2
 import numpy as np
 import pytest
 
-from gazeops.errors import InputError
-from gazeops.predict import Predictor, outputs, predict
+from gazeops.predict import Predictor, predict, sources
 from tests.predict.tiny import rows_in, scene, tiny_model
 
 FACES = [1, 1, 0, 1, 0, 0, 1, 1, 1, 0]
@@ -64,10 +63,15 @@ def test_a_phones_sideways_video_is_turned_upright(tmp_path, predictor):
     assert read_video(tmp_path / "a.gaze.mp4")[0][0].shape == upright.shape
 
 
-def test_frames_do_not_pile_up_and_leaving_early_stops_the_threads(tmp_path, predictor):
+def test_frames_do_not_pile_up_and_leaving_early_stops_the_threads(tmp_path, predictor, monkeypatch):
     threads, alive = threading.active_count(), weakref.WeakSet()
-    locate = predictor._locate_frame
-    predictor._locate_frame = lambda frame: alive.add(frame) or locate(frame)
+
+    def watched(*arguments, frames_of=sources.video_frames):
+        for frame in frames_of(*arguments):
+            alive.add(frame)
+            yield frame
+
+    monkeypatch.setattr(sources, "video_frames", watched)
     for frame in predictor.stream(write_video(tmp_path / "a.avi", FACES * 10)):
         assert len(alive) <= 20
         if frame.index == 80:
@@ -76,14 +80,14 @@ def test_frames_do_not_pile_up_and_leaving_early_stops_the_threads(tmp_path, pre
 
 
 def test_the_next_frames_are_searched_while_the_model_runs(tmp_path, predictor):
-    ahead, locate = threading.Event(), predictor._locate_frame
+    ahead, locate = threading.Event(), predictor._cut_frame
 
-    def watch(frame):
-        if frame.index > predictor.batch_size:
+    def watch(found):
+        if found[0].index > predictor.batch_size:
             ahead.set()
-        return locate(frame)
+        return locate(found)
 
-    predictor._locate_frame = watch
+    predictor._cut_frame = watch
     overlapped = []
     predictor.model.register_forward_pre_hook(lambda *_: overlapped.append(ahead.wait(120)))
     predict(predictor, write_video(tmp_path / "a.avi", FACES), tmp_path / "out", draw=False)
@@ -97,33 +101,3 @@ def test_a_video_that_was_cut_short_is_reported(tmp_path, predictor):
     summary = predict(predictor, video, tmp_path / "out")
     assert "a.avi is damaged: it is cut short, after about 0.7 s" in summary.problems[0]
     assert len(read_video(tmp_path / "out/a.gaze.mp4")[0]) == summary.frames > 10
-
-
-def test_a_camera_runs_until_its_limit_or_ctrl_c(tmp_path, predictor, monkeypatch):
-    video, capture = write_video(tmp_path / "a.avi", FACES), cv2.VideoCapture
-    cameras = {2: str(video), 0: str(tmp_path / "absent.avi")}
-    monkeypatch.setattr(cv2, "VideoCapture", lambda name, *rest: capture(cameras.get(name, name), *rest))
-    assert predict(predictor, "camera:2", tmp_path / "limit", max_frames=4).frames == 4
-    assert [frame.index for frame in predictor.stream(2, max_frames=2)] == [0, 1]
-    with pytest.raises(InputError, match="camera:0 is absent"):
-        predict(predictor, "camera", tmp_path / "absent")
-
-    assert predict(predictor, "camera:2", tmp_path / "unplugged").problems == [
-        "camera:2 stopped after 10 frames"
-    ]
-    with pytest.raises(InputError, match="no file or folder '2'; for a camera, write camera:2"):
-        predict(predictor, "2", tmp_path / "mistyped")
-
-    def interrupt(frame, rows_of=outputs.rows_of):
-        if frame.index == 6:
-            raise KeyboardInterrupt
-        return rows_of(frame)
-
-    monkeypatch.setattr(outputs, "rows_of", interrupt)
-    assert predict(predictor, "camera:2", tmp_path / "out").frames == 6
-    assert [(row["source"], row["frame"]) for row in rows_in(tmp_path / "out")] == [
-        ("camera:2", n) for n in "013"
-    ]
-    assert len(read_video(tmp_path / "out/camera2.gaze.mp4")[0]) == 7
-    with pytest.raises(KeyboardInterrupt):
-        predict(predictor, video, tmp_path / "file")
