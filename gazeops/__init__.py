@@ -5,7 +5,7 @@ from gazeops.backend import use_backend
 from gazeops.ops.attention import attention, packed_attention
 from gazeops.ops.criss_cross import criss_cross_affinity, criss_cross_aggregate, criss_cross_attention
 from gazeops.ops.strips import strip_gate, strip_pool
-from gazeops.swap import accelerate
+from gazeops.swap import accelerate, restore
 
 __all__ = [
     "accelerate",
@@ -16,6 +16,7 @@ __all__ = [
     "flops",
     "nn",
     "packed_attention",
+    "restore",
     "strip_gate",
     "strip_pool",
     "use_backend",

@@ -50,6 +50,11 @@ def is_watched(inputs: Sequence[Any]) -> bool:
     )
 
 
+def is_fake(x: Tensor) -> bool:
+    """Whether it is a compiler's tensor, which has sizes and strides but no values."""
+    return isinstance(x, torch._subclasses.FakeTensor)
+
+
 def is_exporting() -> bool:
     """Under torch 2.10, the public `is_exporting()` is also true inside every torch.compile."""
     return torch.compiler._is_exporting_flag or torch.jit.is_tracing()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from gazeops.models.base import GazeModel, GazeOutput, Head
 from gazeops.models.fusion import AGGREGATIONS, EYE_FUSIONS, split_batch
-from gazeops.models.layers import convolve, pixel_mean
+from gazeops.models.layers import pixel_mean
 from gazeops.models.losses import supervised_l1
 from gazeops.models.options import CTAOptions
 from gazeops.models.preprocess import EyeInput, FaceInput
@@ -15,6 +15,7 @@ from gazeops.models.resnet import ResNet
 from gazeops.models.shortcuts import conv_of_resized
 from gazeops.models.timm_trunk import TimmTrunk, create_trunk
 from gazeops.models.vit import PATCH, Encoder, ViT, timm_deit
+from gazeops.nn.trunk import convolve
 
 
 class Upsampling(nn.ModuleList):

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from gazeops.compat import is_exporting
 from gazeops.models.gates import ChannelAttention, SpatialAttention
-from gazeops.models.layers import convolve, pixel_mean
+from gazeops.models.layers import pixel_mean
 from gazeops.models.shortcuts import mean_of_conv
+from gazeops.nn.trunk import convolve
 
 
 def split_batch(x: Tensor, parts: int) -> tuple[Tensor, ...]:

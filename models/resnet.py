@@ -1,13 +1,12 @@
 """The ResNet trunk: timm's layers and state-dict keys, with places for the modules that papers add."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
-from gazeops.models.layers import conv_norm_act, may_rewrite
 from gazeops.models.options import ModelOptions
 from gazeops.models.pretrained import from_timm, no_weights_for
+from gazeops.nn.trunk import conv_norm_act, may_rewrite
 
 STAGES = ("layer1", "layer2", "layer3", "layer4")
 
@@ -76,12 +75,6 @@ class ResNet(nn.Module):
         for stage in self.channels:
             x = self._stage(stage, x)
         return x
-
-    def feature_maps(self, x: Tensor) -> Iterator[tuple[str, Tensor]]:
-        x = self._stem(x)
-        for stage in self.channels:
-            x = self._stage(stage, x)
-            yield stage, x
 
     def _stem(self, x: Tensor) -> Tensor:
         return self.maxpool(conv_norm_act(self.conv1, self.bn1, x))

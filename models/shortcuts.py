@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gazeops.compat import is_exporting
-from gazeops.models.layers import convolve, may_rewrite, project
+from gazeops.models.layers import project
+from gazeops.nn.trunk import convolve, may_rewrite
 
 
 def mean_of_conv(conv: Any, x: Tensor) -> Tensor:

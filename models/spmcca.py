@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from gazeops.models.base import GazeModel, GazeOutput, Head
-from gazeops.models.layers import conv_norm_act
 from gazeops.models.losses import binned_loss, decode_bins
 from gazeops.models.options import L2CSOptions, SPMCCAOptions, StripPlaces
 from gazeops.models.preprocess import FaceInput
 from gazeops.models.resnet import STAGES, ResNet
 from gazeops.models.timm_trunk import TimmTrunk, create_trunk, follow
 from gazeops.nn import CrissCrossAttention, StripPoolGate
+from gazeops.nn.trunk import conv_norm_act
 
 
 class L2CSNet(GazeModel):

@@ -5,6 +5,7 @@ import timm.layers
 import torch
 
 import gazeops
+from tests.accelerate.helpers import trained
 from tests.ops.specs.criss_cross import dense_masked_attention
 
 
@@ -60,3 +61,45 @@ def test_self_attention_equals_timms():
     x = torch.randn(2, 50, 64)
     with gazeops.use_backend("native"):
         torch.testing.assert_close(ours(x), theirs(x))
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("heads", "reduction", "narrow"), [(1, 2, 12), (2, 4, 6), (3, 16, 3)])
+def test_each_criss_cross_head_attends_with_its_own_channels(heads, reduction, narrow, memory_format):
+    torch.manual_seed(0)
+    layer = gazeops.nn.CrissCrossAttention(24, heads, reduction)
+    torch.nn.init.constant_(layer.gamma, 0.7)
+    x = torch.randn(2, 24, 5, 6).contiguous(memory_format=memory_format).requires_grad_()
+    shares = (conv(x).chunk(heads, 1) for conv in (layer.query_conv, layer.key_conv, layer.value_conv))
+    expected = layer.gamma * torch.cat(list(map(gazeops.criss_cross_attention, *shares)), 1) + x
+    found, wanted = layer(x), [x, *layer.parameters()]
+    assert layer.key_conv.out_channels == narrow
+    assert found.is_contiguous(memory_format=memory_format)
+    torch.testing.assert_close(found, expected)
+    gradients = (torch.autograd.grad(out.square().sum(), wanted) for out in (found, expected))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{"heads": 5}, {"heads": 0}, {"reduction": 0}])
+def test_criss_cross_options_are_checked(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        gazeops.nn.CrissCrossAttention(24, **options)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: gazeops.nn.CrissCrossAttention(16, heads=2),
+        lambda: gazeops.nn.CoordAttention(16),
+        lambda: gazeops.nn.StripPoolGate(16),
+        lambda: gazeops.nn.StripPoolGate(16, relu=True),
+        lambda: gazeops.nn.SelfAttention(16, 2),
+    ],
+)
+@pytest.mark.parametrize("nested", [False, True])
+def test_our_layers_pass_symbolic_trace(make, nested):
+    layer = trained(make()).eval()
+    shape = (2, 9, 16) if isinstance(layer, gazeops.nn.SelfAttention) else (2, 16, 5, 7)
+    traced, x = torch.fx.symbolic_trace(torch.nn.Sequential(layer) if nested else layer), torch.randn(shape)
+    assert torch.equal(traced(x), layer(x))
+    assert set(traced.parameters()) == set(layer.parameters())

@@ -32,6 +32,12 @@ def test_who_watches_a_call():
             assert compat.is_watched((X,))
 
 
+def test_a_compilers_tensor_is_fake():
+    with torch._subclasses.FakeTensorMode():
+        assert compat.is_fake(torch.ones(2))
+    assert not compat.is_fake(X)
+
+
 def test_compiling_is_watching_but_not_exporting():
     class Flags(nn.Module):
         def forward(self, x):

@@ -11,7 +11,7 @@ from gazeops.ops import strips
 OPS = [
     getattr(gazeops, name)
     for name in gazeops.__all__
-    if name.startswith(("criss", "strip")) or "attention" in name
+    if name.startswith(("criss", "strip")) or "attention" in name or name in ("accelerate", "restore")
 ]
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from gazeops.benchmarks.cases import Case, Shape, Workload
-from gazeops.models.layers import convolve, norm_act
+from gazeops.nn.trunk import convolve, norm_act
 
 
 def _norm_act(shape: Shape, device: torch.device, dtype: torch.dtype) -> Workload:

@@ -45,6 +45,8 @@ ON_MAPS: dict[str, Callable[[int], nn.Module]] = {
     "criss_cross": originals.CrissCross,
     "spblock": originals.SPBlock,
     "coord_att": originals.CoordAtt,
+    "ema": originals.EMA,
+    "ela": originals.ELA,
 }
 if importlib.util.find_spec("timm.layers.coord_attn"):  # older timm has none of these
     from timm.layers import coord_attn

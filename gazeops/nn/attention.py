@@ -1,8 +1,10 @@
 """A vision transformer's self-attention layer."""
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from gazeops.ops.attention import packed_attention
+
+fx.wrap("packed_attention")
 
 
 class SelfAttention(nn.Module):

@@ -24,17 +24,8 @@ def _as_product(conv: Any, x: Tensor) -> Tensor:
     return F.linear(x.permute(0, 2, 3, 1), matrix, conv.bias).permute(0, 3, 1, 2)
 
 
-def coord_attention(
-    x: Tensor,
-    conv1: Layer,
-    bn1: Layer,
-    act: Layer,
-    conv_h: Layer,
-    conv_w: Layer,
-    gate: Layer = torch.sigmoid,
-    skip: bool = False,
-) -> Tensor:
-    """`x * a_h * a_w` from the given layers, plus x with `skip`."""
+@torch.fx.wrap
+def _attend(x: Tensor, conv1: Layer, bn1: Layer, act: Layer, conv_h: Layer, conv_w: Layer) -> Tensor:
     check_map("x", x)
     quicker = (
         x.is_cpu
@@ -47,9 +38,9 @@ def coord_attention(
         both = torch.cat([rows.mT, cols.mT], 1).mT if quicker else torch.cat([rows, cols], 2)
         rows, cols = act(bn1(convolve(conv1, both.unsqueeze(3)))).split(x.shape[2:], 2)
         cols = cols.transpose(2, 3)  # the legacy ONNX exporter does not know `mT`
-        return gate(convolve(conv_h, rows)).squeeze(3), gate(convolve(conv_w, cols)).squeeze(2)
+        return convolve(conv_h, rows).sigmoid().squeeze(3), convolve(conv_w, cols).sigmoid().squeeze(2)
 
-    return gate_by_strips(x, factors, product=True, skip=skip)
+    return gate_by_strips(x, factors, product=True)
 
 
 class CoordAttention(nn.Module):
@@ -65,4 +56,4 @@ class CoordAttention(nn.Module):
         self.conv_w = nn.Conv2d(hidden, channels, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return coord_attention(x, self.conv1, self.bn1, self.act, self.conv_h, self.conv_w)
+        return _attend(x, self.conv1, self.bn1, self.act, self.conv_h, self.conv_w)

@@ -1,10 +1,10 @@
-"""Strip pooling layers. The functions take any module with SPNet's children: conv1 to conv3, bn1 and bn2.
+"""Strip pooling layers. The functions take `StripParts`, or any module with children of those names.
 
 Kernels stand in for children that are plain float32 modules. Otherwise the children are called.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,14 @@ from gazeops.ops.strips.op import gate_by_spnet
 from gazeops.ops.strips.spnet import SPNET_GATE
 from gazeops.ops.tensors import autocast, autocast_dtype, check_map, is_channels_last
 from gazeops.select import rules
+
+
+class StripParts(NamedTuple):
+    conv1: Any
+    bn1: Any
+    conv2: Any
+    bn2: Any
+    conv3: Any
 
 
 def _fits_kernels(conv: Any, kernel: tuple[int, int], bias: bool) -> bool:
@@ -100,7 +108,8 @@ def spnet_gate(x: Tensor, block: Any) -> Tensor:
     return conv3(strip_relu(rows, cols, channels_last)).sigmoid()
 
 
-def _relu_form(x: Tensor, block: Any) -> Tensor:
+def relu_gated(x: Tensor, block: Any) -> Tensor:
+    """x times `spnet_gate`."""
     conv3 = block.conv3
 
     def strips(rows: Tensor, cols: Tensor) -> tuple[Tensor, Tensor]:
@@ -128,6 +137,12 @@ def _linear_form(x: Tensor, block: Any) -> Tensor:
     return gate_by_strips(x, logits)
 
 
+@torch.fx.wrap
+def _gated(x: Tensor, relu: bool, *parts: nn.Module) -> Tensor:
+    check_map("x", x)
+    return (relu_gated if relu else _linear_form)(x, StripParts(*parts))
+
+
 class StripPoolGate(nn.Module):
     """`x * sigmoid(conv3(bn1(conv1(row means)) + bn2(conv2(column means))))`, starting near the identity.
 
@@ -147,5 +162,4 @@ class StripPoolGate(nn.Module):
         nn.init.constant_(self.conv3.bias, 3.0)  # type: ignore[arg-type]
 
     def forward(self, x: Tensor) -> Tensor:
-        check_map("x", x)
-        return _relu_form(x, self) if self.relu else _linear_form(x, self)
+        return _gated(x, self.relu, self.conv1, self.bn1, self.conv2, self.bn2, self.conv3)

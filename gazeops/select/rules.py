@@ -110,9 +110,14 @@ def swapped_gate(x: Tensor, channels_last: bool) -> bool:
     return x.shape[3] >= 14 and x.numel() >= (2**19 if torch.is_grad_enabled() else 2**22)
 
 
-def swapped_strip_block(x: Tensor) -> bool:
-    return x.numel() >= 2**14
+def swapped_strip_block(elements: int) -> bool:
+    return elements >= 2**14
 
 
-def swapped_vit_attention(x: Tensor) -> bool:
-    return x.numel() >= 2**15
+def swapped_attention(q: Tensor) -> bool:
+    return q.numel() >= 2**15
+
+
+def swapped_layout(conv: nn.Conv2d) -> bool:
+    """Whether one convolution alone gains more than it costs to take a map to channels_last and back."""
+    return conv.kernel_size == (3, 3) and conv.stride == (1, 1)

@@ -1,107 +1,97 @@
-"""A swap changes a layer's class to a subclass with another forward.
+"""A swap changes a layer's class to a subclass of the same name with another forward.
 
 The object stays, and with it its parameters, hooks, state-dict keys and every place that shares it.
 """
 
-import copy
 import functools
-import inspect
 from typing import Any
 
-from torch import Tensor, nn
+from torch import fx, nn
 
 from gazeops import compat
 from gazeops.backend import current_backend
-from gazeops.nn.plain import is_plain
-from gazeops.swap.kinds import KINDS, Kind
-
-BOOKKEEPING = frozenset(vars(nn.Module()))  # the attributes that torch keeps in every module
-
-
-def obstacle(kind: Kind, layer: nn.Module) -> str | None:
-    """Why a kernel may not stand in for one of the layer's children at the moment."""
-    children, _, _ = compat.tables_of(layer)
-    for name, class_name in kind.absorbed.items():
-        if (child := children.get(name)) is None:
-            continue
-        if type(child).__name__ != class_name:
-            return f"its {name} is a {type(child).__name__}, not a {class_name}"
-        if not is_plain(child, type(child)):
-            return f"a hook watches its {name}, which a kernel would replace"
-    return None
+from gazeops.swap.proof import defaults_of
+from gazeops.swap.survey import Swap, apart, survey
+from gazeops.swap.tracing import own_class
+from gazeops.swap.tracing.reads import MISSING
 
 
-def swap(kind: Kind, layer: Any) -> None:
-    layer.__class__ = _fused_class(kind, layer.__class__)
+def install(swap: Swap, layer: nn.Module) -> None:
+    layer.__class__ = _fused_class(own_class(layer))
+    vars(layer)["_gazeops"] = swap
 
 
-def swapped_as(layer: nn.Module) -> Kind | None:
-    return getattr(type(layer), "_gazeops_kind", None)
+def remove(layer: nn.Module) -> None:
+    vars(layer).pop("_gazeops", None)
+    if own_class(layer) is not type(layer):
+        layer.__class__ = own_class(layer)
 
 
-def _pays(kind: Kind, x: Tensor) -> bool:
-    if compat.is_exporting():  # such graphs hold none of our ops
-        return False
-    return x.numel() > 0 and (current_backend() != "auto" or kind.pays(x))
+def _blank(kind: str, original: type) -> nn.Module:
+    """Pickles name this function, so it must keep its place, its name and its two arguments."""
+    return object.__new__(_fused_class(original))
 
 
-def _blank(kind_name: str, original: type) -> nn.Module:
-    """Pickles name this function and a kind, so both must keep their names."""
-    return object.__new__(_fused_class(next(kind for kind in KINDS if kind.name == kind_name), original))
+def _stands_aside(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return (
+        current_backend() == "reference"
+        or compat.is_exporting()  # such graphs hold none of our ops
+        or compat.transforms_gradients()
+        or any(isinstance(value, fx.Proxy) for value in (*args, *kwargs.values()))
+    )
 
 
 @functools.cache
-def _fused_class(kind: Kind, original: Any) -> Any:
-    _, _, *extras = inspect.signature(original.forward).parameters.values()
-    defaults = {parameter.name: parameter.default for parameter in extras}
+def _fused_class(original: Any) -> Any:
+    proven_forward = original.forward
+    defaults = defaults_of(proven_forward)
     names = list(defaults)
 
-    def as_checked(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether this is a call like those of the check: one tensor, and all else at its default."""
-        if not args or len(args) > 1 + len(names):
-            return False
-        x, given = args[0], [*zip(names, args[1:], strict=False), *kwargs.items()]
-        return (
-            isinstance(x, Tensor)
-            and x.dim() == kind.rank
-            and all(name in defaults and value is defaults[name] for name, value in given)
-        )
+    def beyond_defaults(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        if len(given) != len(args) + len(kwargs):
+            return {}
+        return {name: value for name, value in given.items() if value is not defaults.get(name, MISSING)}
 
-    class Fused(original):
-        _gazeops_kind = kind
-
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            self.__class__ = original  # `type(layer)(...)` makes a new layer, which nothing has checked
-            original.__init__(self, *args, **kwargs)
-
-        @functools.wraps(original.forward)
-        def forward(self, *args: Any, **kwargs: Any) -> Any:
-            if (
-                as_checked(args, kwargs)
-                and _pays(kind, args[0])
-                and kind.applies(self)
-                and not obstacle(kind, self)
-            ):
-                return kind.forward(self, args[0])
+    @functools.wraps(proven_forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        swap = self._gazeops
+        # Someone may have patched the class since, or put a subclass over ours, as a parametrisation does.
+        is_as_proven = type(self) is fused and original.forward is proven_forward
+        if swap is None or not is_as_proven or _stands_aside(args, kwargs):
             return original.forward(self, *args, **kwargs)
+        given = beyond_defaults(args, kwargs) if swap.programs else {}
+        for program in swap.programs:
+            if (inputs := program.inputs(self, given)) is not None:
+                return program.run(*inputs)
+        return swap.otherwise(self, proven_forward, *args, **kwargs)
 
-        def __setattr__(self, name: str, value: Any) -> None:
-            # The check holds for the settings that it saw, so changing one undoes the swap.
-            old = getattr(self, name, value)
-            setting = not (
-                name in BOOKKEEPING or name.startswith("__") or isinstance(old, (Tensor, nn.Module))
-            )
-            original.__setattr__(self, name, value)
-            if setting and old is not value and type(self) is Fused:
-                self.__class__ = original
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        if type(self) is fused:
+            self.__class__ = original  # `type(layer)(...)` makes a new layer, which nothing has proven
+        original.__init__(self, *args, **kwargs)
 
-        def __reduce_ex__(self, protocol: Any) -> Any:
-            return _blank, (kind.name, original), self.__getstate__()
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        return _blank, ("", original), self.__getstate__()
 
-        def __prepare_scriptable__(self) -> nn.Module:
-            plain = copy.copy(self)
-            plain.__class__ = original
-            return plain
+    def __setstate__(self: Any, state: Any) -> None:
+        original.__setstate__(self, state)
+        if not isinstance(self._gazeops, Swap):
+            remove(self)
+            if isinstance(swap := apart(lambda: survey(self)), Swap):
+                install(swap, self)
 
-    Fused.__name__ = Fused.__qualname__ = f"Fused{original.__name__}"
-    return Fused
+    def __prepare_scriptable__(self: Any) -> nn.Module:
+        plain = object.__new__(original)
+        vars(plain).update(vars(self))
+        remove(plain)
+        return plain
+
+    # Tools tell layers by these names, and Hugging Face writes them into a model's config.
+    members = {"__module__": original.__module__, "__qualname__": original.__qualname__, "_gazeops": None}
+    methods = {"forward": forward} | {
+        method.__name__: method for method in (__init__, __reduce_ex__, __setstate__, __prepare_scriptable__)
+    }
+    fused = type(original)(original.__name__, (original,), members | methods)
+    fused._gazeops_class = fused
+    return fused

@@ -5,6 +5,6 @@ import gazeops
 
 @pytest.fixture(autouse=True)
 def native_kernels():
-    """Under "auto", inputs as small as these tests' would go to the original layers."""
+    """Under "auto", inputs as small as these tests' would go to the original operations."""
     with gazeops.use_backend("native"):
         yield

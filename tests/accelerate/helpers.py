@@ -1,8 +1,12 @@
+import copy
+
 import torch
 from torch import nn
 
 import gazeops
 from gazeops.benchmarks.originals import CrissCross
+
+FORMATS = (torch.contiguous_format, torch.channels_last)
 
 
 class Scale(nn.Module):
@@ -20,8 +24,32 @@ class MmcvCrissCross(CrissCross):
         del self.gamma
         self.gamma = Scale()
 
+    def attend(self, x):
+        h = x.size(2)
+        q, k, v = self.query_conv(x), self.key_conv(x), self.value_conv(x)
+        centre = torch.diag(torch.tensor(float("-inf")).to(x.device).repeat(h))
+        column = (torch.einsum("nciw,ncjw->nwij", q, k) + centre).transpose(1, 2)
+        weights = torch.cat([column, torch.einsum("nchi,nchj->nhij", q, k)], dim=-1).softmax(-1)
+        out = torch.einsum("ncjw,niwj->nciw", v, weights[..., :h].to(v.dtype))
+        out += torch.einsum("nchj,nhij->nchi", v, weights[..., h:].to(v.dtype))
+        return out
+
     def forward(self, x):
         return (self.gamma(self.attend(x)) + x).contiguous()
+
+
+class Untraceable(nn.Module):
+    """Attention whose code branches on a size."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(32, 96)
+
+    def forward(self, x, **options):
+        q, k, v = self.qkv(x).unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        if x.shape[1] > 8:
+            k, v = k[:, :, ::2], v[:, :, ::2]
+        return nn.functional.scaled_dot_product_attention(q, k, v, **options)
 
 
 def trained(layer):
@@ -39,25 +67,46 @@ def accelerated(model):
     return reports[0]
 
 
+def swapped_and_original(layer):
+    original = copy.deepcopy(trained(layer))
+    assert accelerated(layer).swapped
+    return layer, original
+
+
+def first_tensor(result):
+    return result if isinstance(result, torch.Tensor) else result[0]
+
+
 def step(model, x, *args, **kwargs):
     torch.manual_seed(1)
     x = x.detach().requires_grad_()
-    out = model(x, *args, **kwargs)
-    gradients = torch.autograd.grad(out, [x, *model.parameters()], torch.randn(out.shape).to(out))
-    return [out, *gradients, *model.buffers()]
+    out = first_tensor(model(x, *args, **kwargs))
+    grad = torch.randn(out.shape).to(out)
+    gradients = torch.autograd.grad(out, [x, *model.parameters()], grad, materialize_grads=True)
+    strides = [stride for stride, size in zip(out.stride(), out.shape, strict=True) if size > 1]
+    return [strides, out, *gradients, *model.buffers(), torch.rand(1)]
 
 
 def assert_same_step(found, expected, *args, **kwargs):
-    torch.testing.assert_close(
-        step(found, *args, **kwargs), step(expected, *args, **kwargs), rtol=1e-3, atol=1e-3
+    """The same strides, output, gradients, running statistics and use of random numbers."""
+    (found_strides, *found), (strides, *expected) = (
+        step(found, *args, **kwargs),
+        step(expected, *args, **kwargs),
     )
+    assert found_strides == strides
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
-def runs_our_ops(model, x, *args, **kwargs):
-    out = model(x.detach().requires_grad_(), *args, **kwargs)
+def backward_ops(model, x, *args, **kwargs):
+    """The names of the nodes in the autograd graph. Ours start with an underscore."""
+    out = first_tensor(model(x.detach().requires_grad_(), *args, **kwargs))
     nodes, seen = [out.grad_fn], set()
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
             seen.add(node)
             nodes += [following for following, _ in node.next_functions]
-    return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in seen)
+    return [type(node).__name__.rstrip("01").removesuffix("Backward") for node in seen]
+
+
+def runs_our_ops(model, x, *args, **kwargs):
+    return any(name.startswith("_") for name in backward_ops(model, x, *args, **kwargs))

@@ -1,19 +1,18 @@
-"""Whatever computes something else keeps doing so."""
+"""Whatever computes something else keeps doing so, at sizes far past those of any probe."""
 
 import copy
+import math
 
 import pytest
 import torch
 import torch.nn.functional as F
-from timm import layers
 from timm.layers import coord_attn
-from timm.models.swin_transformer import WindowAttention
 from torch import nn
 
 from gazeops.benchmarks.originals import CoordAtt, CrissCross, SPBlock
-from tests.accelerate.helpers import accelerated, assert_same_step, runs_our_ops, trained
+from tests.accelerate.helpers import FORMATS, accelerated, assert_same_step, backward_ops, trained
 
-MAP, TOKENS = torch.randn(2, 16, 9, 11), torch.randn(2, 13, 32)
+MAPS = torch.randn(2, 16, 9, 11), 30 * torch.randn(1, 16, 7, 7), torch.randn(1, 16, 201, 3)
 
 
 def criss_cross_with(forward):
@@ -29,6 +28,13 @@ def stashing(self, x):
     return self.gamma * self.attended + x
 
 
+def in_place(self, x):
+    x = x.clone()
+    attended = self.attend(x * 1)
+    x.mul_(2)
+    return self.gamma * attended + x
+
+
 def with_part(layer, name, part):
     setattr(layer, name, part)
     return layer
@@ -40,6 +46,23 @@ class Pooling(CrissCross):
 
     def forward(self, x):
         return super().forward(x)
+
+
+class Softmax(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def forward(self, scores):
+        return self.change(scores.softmax(3))
+
+
+def weights_by(change):
+    return with_part(CrissCross(16), "softmax", Softmax(change))
+
+
+def cut(weights):
+    return torch.cat([weights[..., :64], weights[..., 64:] + weights[..., 64:]], 3)
 
 
 class Multiplying(SPBlock):
@@ -55,99 +78,128 @@ class NormAfterExpanding(SPBlock):
         return self.conv3(self.relu(self.bn1(rows) + self.bn2(cols))).sigmoid()
 
 
-FORWARDS = {
-    "only once gamma is not 0": (lambda self, x: self.gamma * self.attend(x).tanh() + x, "output"),
-    "only in training": (lambda self, x: F.dropout(usual(self, x), 0.1, self.training), "train mode"),
-    "only in gradients": (lambda self, x: self.gamma * self.attend(x.detach()) + x, "gradients"),
-    "only for large values": (lambda self, x: self.gamma * self.attend(x.clamp(-20, 20)) + x, "output"),
-    "only if H != W": (lambda self, x: usual(self, x).flatten(2).unflatten(2, x.mT.shape[2:]), "output"),
-    "only if H == W": (lambda self, x: x if x.shape[2] == x.shape[3] else usual(self, x), "output"),
-    "only on large maps": (lambda self, x: x if x.shape[2] > 200 else usual(self, x), "threshold"),
-    "two results": (lambda self, x: (usual(self, x), x), "output"),
-    "two inputs": (lambda self, x, y: usual(self, x + y), "trial run"),
-    "in place": (lambda self, x: x.add_(self.gamma * self.attend(x.clone())), "input"),
-    "keeps its attention": (stashing, "attributes"),
+class ChangedBetweenPools(CoordAtt):
+    def forward(self, x):
+        x = x.clone()
+        rows = x.mean(3, keepdim=True)
+        x.add_(1)
+        return x * rows.sigmoid() * self.pool_w(x).sigmoid()
+
+
+class WritesToItsStrips(CoordAtt):
+    def forward(self, x):
+        return self.pool_h(x).sigmoid_() * self.pool_w(x).sigmoid_() * x
+
+
+# Each with a word of the reason for leaving it, or None where the part that is ours can be swapped.
+LAYERS = {
+    "only once gamma is not 0": (lambda s, x: s.gamma * s.attend(x).tanh() + x, None),
+    "only in training": (lambda s, x: F.dropout(usual(s, x), 0.1, s.training), None),
+    "only in gradients": (lambda s, x: s.gamma * s.attend(x.detach()) + x, None),
+    "only for large values": (lambda s, x: s.gamma * s.attend(x.clamp(-20, 20)) + x, None),
+    "only if H != W": (lambda s, x: usual(s, x).flatten(2).unflatten(2, x.mT.shape[2:]), None),
+    "two results": (lambda s, x: (usual(s, x), x), None),
+    "x comes first": (lambda s, x: x + s.gamma * s.attend(x), None),
+    "in place": (in_place, None),
+    "only if H == W": (lambda s, x: x + 0 if x.shape[2] == x.shape[3] else usual(s, x), "branches"),
+    "only on large maps": (lambda s, x: x + 0 if x.shape[2] > 200 else usual(s, x), "branches"),
+    "only on listed sizes": (lambda s, x: x + 0 if x.shape[2] in {7, 201} else usual(s, x), "branches"),
+    "keeps its attention": (stashing, "`attended`"),
+}
+OTHERS = {
+    "threshold in a base": (lambda: Pooling(16), "branches"),
+    "another axis": (lambda: with_part(CrissCross(16), "softmax", nn.Softmax(1)), "output"),
+    "weights clamped": (lambda: weights_by(lambda w: w.clamp(max=0.999999)), "clamp"),
+    "weights detached": (lambda: weights_by(lambda w: w.detach()), "detach"),
+    "far weights doubled": (lambda: weights_by(cut), "constant 64"),
+    "replaced forward": (lambda: with_part(CrissCross(16), "forward", torch.neg), "replaced"),
+    "max pool": (lambda: with_part(CoordAtt(16), "pool_h", nn.AdaptiveMaxPool2d((None, 1))), None),
+    "hard gate": (lambda: coord_attn.StripAttn(16, gate_layer="hard_sigmoid"), "no gate"),
+    "multiplying": (lambda: Multiplying(16), None),
+    "norm after expanding": (lambda: NormAfterExpanding(16), None),
+    "changed between pools": (lambda: ChangedBetweenPools(16), "no gate"),
+    "writes to its strips": (lambda: WritesToItsStrips(16), None),
 }
 
 
-@pytest.mark.parametrize("difference", FORWARDS)
-def test_another_forward(difference):
-    forward, reason = FORWARDS[difference]
-    layer = criss_cross_with(forward).eval()
-    before = type(layer)
-    assert reason in accelerated(layer).left[""]
-    assert type(layer) is before
+@pytest.mark.parametrize("name", [*LAYERS, *OTHERS])
+def test_a_layer_on_maps(name):
+    make, reason = (LAYERS | OTHERS)[name]
+    layer = trained(criss_cross_with(make) if name in LAYERS else make())
+    original = copy.deepcopy(layer)
+    left = accelerated(layer).left
+    if reason:
+        assert reason in left[""]
+        assert type(layer) is type(original)
+    else:
+        assert not left
+    for x, layout, training in zip(MAPS, (*FORMATS, FORMATS[1]), (True, False, True), strict=True):
+        assert_same_step(layer.train(training), original.train(training), x.contiguous(memory_format=layout))
+
+
+class Attention(nn.Module):
+    def __init__(self, scores=None, weights=None):
+        super().__init__()
+        self.qkv, self.proj, self.scores, self.weights = nn.Linear(32, 96), nn.Linear(32, 32), scores, weights
+
+    def attend(self, x):
+        q, k, v = self.qkv(x).unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        scores = q @ k.mT * 0.25
+        weights = (self.scores(scores) if self.scores else scores).softmax(-1)
+        weights = self.weights(weights) if self.weights else weights
+        return self.proj((weights @ v).transpose(1, 2).flatten(2))
+
+    def forward(self, x):
+        return self.attend(x)
+
+
+class Chunks(Attention):
+    def forward(self, x):
+        return torch.cat([self.attend(piece) for piece in x.split(49, 1)], 1)
+
+
+class Halves(Attention):
+    def forward(self, x):
+        long = x.shape[1] > 64
+        return self.attend(x[:, ::2] if long else x)
+
+
+def window(scores, fill=-math.inf):
+    i = torch.arange(scores.shape[-1])
+    return scores.masked_fill((i[:, None] - i).abs() > 16, fill)
+
+
+def own_window(scores):
+    i = torch.arange(197)
+    return scores.masked_fill((i[:, None] - i).abs() > 16, -math.inf)
+
+
+def top(scores):
+    best = scores.topk(min(32, scores.shape[-1]), -1)
+    return torch.full_like(scores, -math.inf).scatter(-1, best.indices, best.values)
 
 
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: WindowAttention(32, 2), "relative_position_bias_table"),
-        (lambda: coord_attn.StripAttn(16, gate_layer="hard_sigmoid"), "not a Sigmoid"),
-        (lambda: with_part(CrissCross(16), "softmax", nn.Softmax(1)), "output"),
-        (lambda: with_part(CoordAtt(16), "pool_h", nn.AdaptiveMaxPool2d((None, 1))), "pool_h"),
-        (lambda: with_part(CrissCross(16), "forward", lambda x: x), "replaced"),
-        (lambda: Pooling(16), "threshold"),
-        (lambda: Multiplying(16), "output"),
-        (lambda: NormAfterExpanding(16), "running statistics"),
+        (Attention, None),
+        (lambda: Attention(window), "used elsewhere"),
+        (lambda: Attention(own_window), None),
+        (lambda: Attention(lambda s: (s + torch.arange(197.0).sin()) / 3), None),
+        (lambda: Attention(lambda s: window(s, -1.0)), "masked_fill"),
+        (lambda: Attention(top), "branches"),
+        (lambda: Attention(lambda s: (s / 30).tanh() * 30), "tanh"),
+        (lambda: Attention(lambda s: s + s.mT), "its scores"),
+        (lambda: Attention(weights=lambda w: w * w), "weights"),
+        (lambda: Attention(weights=lambda w: F.dropout(w, 0.5)), "dropout"),
+        (Chunks, "loops"),
+        (Halves, "branches"),
     ],
 )
-def test_other_parts(make, reason):
-    assert reason in accelerated(make()).left[""]
-
-
-def test_layers_of_one_class_are_judged_apart():
-    def forward(self, x):
-        return self.factor * usual(self, x)
-
-    first = with_part(criss_cross_with(forward), "factor", 1)
-    report = accelerated(nn.Sequential(first, with_part(copy.deepcopy(first), "factor", 2)))
-    assert (list(report.swapped), list(report.left)) == (["0"], ["1"])
-
-
-def swapped_and_original(layer):
-    original = copy.deepcopy(trained(layer))
-    assert accelerated(layer).swapped
-    return layer, original
-
-
-def test_masks_and_other_arguments_go_to_the_original():
-    layer, original = swapped_and_original(layers.Attention(32, 2))
-    mask = torch.randn(13, 13)
-    for args, kwargs in [((mask,), {}), ((), {"attn_mask": mask}), ((None, True), {})]:
-        assert_same_step(layer, original, TOKENS, *args, **kwargs)
-    torch.testing.assert_close(layer(x=TOKENS), original(TOKENS))
-    assert runs_our_ops(layer, TOKENS, None, is_causal=False)
-    with pytest.raises(TypeError, match="unknown"):
-        layer(TOKENS, unknown=None)
-
-
-def test_dropout_of_the_weights_goes_to_the_original_in_training():
-    layer, original = swapped_and_original(layers.Attention(32, 2))
-    layer.attn_drop.p = original.attn_drop.p = 0.5
-    assert_same_step(layer, original, TOKENS)
-    assert runs_our_ops(layer.eval(), TOKENS)
-
-
-def test_a_hook_on_the_weights_still_sees_them():
-    layer, _ = swapped_and_original(CrissCross(16))
-    seen = []
-    with layer.softmax.register_forward_hook(lambda _, __, weights: seen.append(weights.shape)):
-        layer(MAP)
-    assert seen == [(2, 9, 11, 20)]
-    assert runs_our_ops(layer, MAP)
-
-
-def test_a_child_that_is_replaced_later_is_used():
-    pair = swapped_and_original(SPBlock(16))
-    for layer in pair:
-        layer.relu = nn.GELU()
-    assert_same_step(*pair, MAP)
-
-
-def test_changing_a_setting_undoes_the_swap():
-    layer = with_part(criss_cross_with(lambda self, x: self.factor * usual(self, x)), "factor", 1)
-    layer, original = swapped_and_original(layer)
-    assert type(type(layer)(16)) is type(original)
-    layer.factor = original.factor = 2
-    assert_same_step(layer, original, MAP)
+def test_attention_that_differs_only_on_long_sequences(make, reason):
+    layer, x = trained(make()), 2 * torch.randn(2, 197, 32)
+    original = copy.deepcopy(layer)
+    report = accelerated(layer)
+    assert (reason in report.left[""]) if reason else report.swapped
+    assert ("_PackedAttention" in backward_ops(layer, x)) == (reason is None)
+    assert_same_step(layer, original, x)

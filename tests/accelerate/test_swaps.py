@@ -2,18 +2,31 @@
 
 import copy
 import io
+import itertools
+import pickle
 import threading
 
 import pytest
 import timm
 import torch
+import torchvision
 from timm import layers
 from timm.layers import coord_attn
 from torch import nn
 
 import gazeops
-from gazeops.benchmarks.originals import CoordAtt, CrissCross, SPBlock
-from tests.accelerate.helpers import MmcvCrissCross, accelerated, assert_same_step, runs_our_ops, trained
+from gazeops.benchmarks.originals import ELA, EMA, CoordAtt, CrissCross, SPBlock
+from gazeops.swap import fused_class
+from tests.accelerate.helpers import (
+    FORMATS,
+    MmcvCrissCross,
+    Untraceable,
+    accelerated,
+    assert_same_step,
+    runs_our_ops,
+    swapped_and_original,
+    trained,
+)
 
 MAP, TOKENS = torch.randn(2, 16, 9, 11), torch.randn(2, 13, 32)
 
@@ -24,24 +37,44 @@ def unfused_vit():
     return layer
 
 
+class Renamed(nn.Module):
+    """Coordinate attention as in its authors' MobileNetV2, which stretches the factors to the whole map."""
+
+    def __init__(self):
+        super().__init__()
+        self.squeeze = nn.Sequential(nn.Conv2d(16, 8, 1), nn.BatchNorm2d(8), nn.Hardswish())
+        self.conv2, self.conv3 = nn.Conv2d(8, 16, 1), nn.Conv2d(8, 16, 1)
+
+    def forward(self, x):
+        h, w = x.shape[2:]
+        pool = nn.functional.adaptive_avg_pool2d
+        rows, cols = self.squeeze(torch.cat([pool(x, (h, 1)), pool(x, (1, w)).mT], 2)).split([h, w], 2)
+        return (
+            x * self.conv3(cols.mT).sigmoid().expand(-1, -1, h, w) * self.conv2(rows).sigmoid().expand_as(x)
+        )
+
+
 LAYERS = {
     "ccnet": (lambda: CrissCross(16), "criss-cross attention"),
     "mmcv": (lambda: MmcvCrissCross(16), "criss-cross attention"),
     "spblock": (lambda: SPBlock(16), "SPBlock"),
     "coordatt": (lambda: CoordAtt(16), "coordinate attention"),
+    "other-names": (Renamed, "coordinate attention"),
+    "ema": (lambda: EMA(16, groups=2), "coordinate attention"),
+    "ela": (lambda: ELA(16), "coordinate attention"),
     "timm-coord": (
         lambda: coord_attn.CoordAttn(16, gate_layer="hard_sigmoid", has_skip=True),
         "coordinate attention",
     ),
-    "timm-simple": (lambda: coord_attn.SimpleCoordAttn(16), "simple coordinate attention"),
-    "timm-local": (lambda: coord_attn.EfficientLocalAttn(16, has_skip=True), "efficient local attention"),
+    "timm-simple": (lambda: coord_attn.SimpleCoordAttn(16), "strip attention"),
+    "timm-local": (lambda: coord_attn.EfficientLocalAttn(16, has_skip=True), "coordinate attention"),
     "timm-strip": (lambda: coord_attn.StripAttn(16, has_skip=True), "strip attention"),
     "timm-strip-bare": (lambda: coord_attn.StripAttn(16, use_conv=False), "strip attention"),
     "vit": (lambda: layers.Attention(32, 2, qkv_bias=True, proj_drop=0.3), "ViT attention"),
     "vit-own-scale": (unfused_vit, "ViT attention"),
     "vit-normed": (
         lambda: layers.Attention(32, 2, qk_norm=True, scale_norm=True, gated=True, norm_layer=nn.LayerNorm),
-        "ViT attention",
+        "attention",
     ),
 }
 
@@ -54,16 +87,19 @@ def pair(request):
     original = copy.deepcopy(layer)
     report = accelerated(layer)
     assert (report.swapped, report.left) == ({"": kind}, {})
-    return layer, original, TOKENS if kind == "ViT attention" else MAP
+    return layer, original, TOKENS if request.param.startswith("vit") else MAP
 
 
 def test_outputs_gradients_and_statistics_stay(pair):
     layer, original, x = pair
     for training in (True, False):
         assert_same_step(layer.train(training), original.train(training), x)
+    for of_x, of_weights in itertools.product(FORMATS, repeat=2) if x.dim() == 4 else ():
+        twins = (copy.deepcopy(each).to(memory_format=of_weights) for each in (layer, original))
+        assert_same_step(*twins, x.contiguous(memory_format=of_x))
     assert list(layer.state_dict()) == list(original.state_dict())
     assert isinstance(layer, type(original))
-    assert layer(x).is_contiguous()  # callers may view it
+    assert repr(layer) == repr(original)
     assert runs_our_ops(layer, x)
     assert not runs_our_ops(original, x)
 
@@ -87,6 +123,24 @@ def test_copies_and_pickles_are_swapped_and_independent(pair):
     for twin in twins:
         assert_same_step(twin, copy.deepcopy(original), x)
         assert runs_our_ops(twin, x)
+
+
+def test_restore_undoes_it(pair):
+    layer, original, x = pair
+    assert gazeops.restore(layer) is layer
+    assert (type(layer), vars(layer).keys()) == (type(original), vars(original).keys())
+    assert not runs_our_ops(layer, x)
+
+
+def test_a_pickle_that_names_a_kind_opens():
+    class AsStored:
+        def __reduce__(self):
+            return fused_class._blank, ("criss-cross attention", CrissCross), vars(original)
+
+    original = trained(CrissCross(16))
+    layer = pickle.loads(pickle.dumps(AsStored()))
+    assert_same_step(layer, original, MAP)
+    assert runs_our_ops(layer, MAP)
 
 
 def test_the_check_leaves_no_trace():
@@ -171,15 +225,37 @@ def test_a_timm_vit_and_the_printed_report(vit, capsys):
     ids=["compile", "export", "fx", "script"],
 )
 def test_torchs_tools_still_take_the_model(convert):
-    for layer, x in ((layers.Attention(32, 2), TOKENS), (coord_attn.CoordAttn(16), MAP)):
+    block = torchvision.models.resnet.BasicBlock(64, 64), torch.randn(2, 64, 5, 6)
+    for layer, x in ((layers.Attention(32, 2), TOKENS), (coord_attn.CoordAttn(16), MAP), block):
         model = nn.Sequential(layer).eval()
         expected = model(x)
         assert accelerated(model).swapped
         torch.testing.assert_close(convert(model, x)(x), expected)
 
 
+def test_compiling_keeps_the_swap():
+    def backend(graph, inputs):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    block = torchvision.models.resnet.BasicBlock(64, 64), torch.randn(2, 64, 5, 6), "convolution"
+    for layer, x, op in (
+        (layers.Attention(32, 2), TOKENS, "packed_attention"),
+        (nn.TransformerEncoderLayer(32, 2, 8, 0.0), TOKENS, "packed_attention"),
+        (Untraceable(), TOKENS, "attention"),
+        (CrissCross(16), MAP, "criss_cross_attention"),
+        (CoordAtt(16), MAP, "linked_strip_gate"),
+        block,
+    ):
+        targets = []
+        layer, original = swapped_and_original(layer)
+        torch.compiler.reset()
+        assert_same_step(torch.compile(layer, backend=backend, fullgraph=True), original, x)
+        assert f"gazeops.{op}.default" in targets
+
+
 def test_models_with_nothing_to_swap():
-    assert "no layer" in str(accelerated(timm.models.resnet.Bottleneck(16, 4)))
+    assert "no layer" in str(accelerated(timm.models.resnet.Bottleneck(8, 2)))
     assert "already" in accelerated(gazeops.nn.CrissCrossAttention(16)).left[""]
     with pytest.raises(TypeError, match="model must be"):
         gazeops.accelerate({})

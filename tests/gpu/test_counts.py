@@ -63,7 +63,7 @@ def test_running_statistics_take_no_launch_of_their_own(report):
 
 
 def test_a_norm_that_pytorch_runs_is_counted(monkeypatch):
-    monkeypatch.setattr("gazeops.models.layers.kernels_can_track", lambda norm: False)
+    monkeypatch.setattr("gazeops.nn.trunk.kernels_can_track", lambda norm: False)
     assert counts.count_running_statistics("cta").launches > 0
 
 

@@ -4,7 +4,6 @@ It finds what breaks a graph's capture and what does not fit the card. It cannot
 """
 
 import math
-from unittest import mock
 
 import pytest
 import torch
@@ -63,8 +62,7 @@ def test_model_benchmarks(walk, job, name):
 @pytest.mark.parametrize("extreme", [min, max])
 @pytest.mark.parametrize("case", find_cases(), ids=lambda case: case.name)
 def test_op_benchmarks(walk, case, extreme):
-    with mock.patch("gazeops.swap.difference", return_value=None):  # that check needs values
-        workload = case.build(extreme(case.shapes, key=math.prod), GPU, torch.bfloat16)
+    workload = case.build(extreme(case.shapes, key=math.prod), GPU, torch.bfloat16)
     contenders = [c for c in eager_contenders(workload) if c.name not in workload.compiled_peers]
     pools = 0
     for contender in contenders:

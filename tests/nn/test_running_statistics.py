@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import gazeops
-from gazeops.models.layers import norm_act
 from gazeops.nn import StripPoolGate
+from gazeops.nn.trunk import norm_act
 from tests.nn.strip_layers import published
 from tests.ops.harness import channels_last
 

@@ -34,7 +34,7 @@ def kernel_dtypes() -> tuple[torch.dtype, ...]:
     return (torch.float32, torch.bfloat16) if has_bfloat16 else (torch.float32,)
 
 
-def _output_shape(x: Tensor, weight: Tensor, stride: int, padding: int, dilation: int) -> tuple[int, ...]:
+def output_shape(x: Tensor, weight: Tensor, stride: int, padding: int, dilation: int) -> tuple[int, ...]:
     (batch, _, height, width), (outs, _, rows, columns) = x.shape, weight.shape
     return (
         batch,
@@ -65,7 +65,7 @@ class _Convolution(Op):
                 "stride and dilation must be at least 1, and padding at least 0; "
                 f"got stride {stride}, dilation {dilation} and padding {padding}"
             )
-        _, _, height, width = _output_shape(x, weight, stride, padding, dilation)
+        _, _, height, width = output_shape(x, weight, stride, padding, dilation)
         if height < 1 or width < 1:
             raise ValueError(
                 f"weight {list(weight.shape)} cannot slide over x {list(x.shape)} "
@@ -84,7 +84,7 @@ class _Convolution(Op):
         return rules.convolution(x.dtype, batch * height * width, rows * columns)
 
     def allocate(self, x: Tensor, weight: Tensor, bias: Tensor | None, *steps: int) -> Tensor:
-        return empty_channels_last(x, _output_shape(x, weight, *steps))
+        return empty_channels_last(x, output_shape(x, weight, *steps))
 
     def launch(self, *arguments: Any) -> None:
         *inputs, out = arguments

@@ -69,7 +69,7 @@ def strip_relu(rows: Tensor, cols: Tensor, channels_last: bool = False) -> Tenso
     return STRIP_RELU(*_promoted(rows, cols), channels_last)
 
 
-def _pool_for_gate(x: Tensor, gate: str, skip: float) -> tuple[Tensor, Tensor, Sequence[Tensor]]:
+def pool_for_gate(x: Tensor, gate: str, skip: float) -> tuple[Tensor, Tensor, Sequence[Tensor]]:
     """The strips, and the links if backward is to use them: see linked.py."""
     inputs = x, _format_flag(x), gate, skip
     LINKED_POOL.check(*inputs)
@@ -92,6 +92,13 @@ def _gate(
     return op.unlinked(wide, *operands, *options)
 
 
+def gate_with_links(
+    x: Tensor, rows: Tensor, cols: Tensor, product: bool, skip: bool, links: Sequence[Tensor]
+) -> Tensor:
+    """The second half of `gate_by_strips`, whose first is `pool_for_gate`."""
+    return _gate(LINKED_STRIP_GATE, x, (rows, cols), (product, float(skip)), links)
+
+
 def gate_by_strips(x: Tensor, strips: StripsToStrips, product: bool = False, skip: bool = False) -> Tensor:
     """Gate a map by a function of its strips, with a backward that writes the map's gradient only once.
 
@@ -110,8 +117,8 @@ def gate_by_strips(x: Tensor, strips: StripsToStrips, product: bool = False, ski
         >>> gate_by_strips(torch.randn(4, 64, 30, 40), lambda rows, cols: (conv(rows), conv(cols))).shape
         torch.Size([4, 64, 30, 40])
     """
-    rows, cols, links = _pool_for_gate(x, "product" if product else "sum", float(skip))
-    return _gate(LINKED_STRIP_GATE, x, strips(rows, cols), (product, float(skip)), links)
+    rows, cols, links = pool_for_gate(x, "product" if product else "sum", float(skip))
+    return gate_with_links(x, *strips(rows, cols), product, skip, links)
 
 
 def gate_by_map(x: Tensor, logits: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -129,13 +136,13 @@ def gate_by_map(x: Tensor, logits: Callable[[Tensor, Tensor], Tensor]) -> Tensor
         >>> gate_by_map(x, lambda rows, cols: rows[..., None] * cols[:, :, None]).shape
         torch.Size([4, 64, 30, 40])
     """
-    rows, cols, links = _pool_for_gate(x, "map", 0.0)
+    rows, cols, links = pool_for_gate(x, "map", 0.0)
     return _gate(LINKED_MAP_GATE, x, [logits(rows, cols)], (), links)
 
 
 def gate_by_spnet(x: Tensor, strips: StripsToStrips, weight: Tensor, bias: Tensor) -> Tensor:
     """`gate_by_map` for logits that are a 1×1 convolution of `strip_relu(*strips(...))`. See spnet.py."""
-    rows, cols, links = _pool_for_gate(x, "map", 0.0)
+    rows, cols, links = pool_for_gate(x, "map", 0.0)
     if not links:
         return SPNET_GATED(x, *strips(rows, cols), weight, bias, None, None)
     grad_link, logit_link, _ = links

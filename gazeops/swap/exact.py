@@ -1,0 +1,60 @@
+"""Exact substitutions. They need no proof, because they are right whatever surrounds them.
+
+Each takes a layer, its own forward and the call's arguments, and runs that forward for a call that it does
+not cover.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from gazeops.nn.trunk import fused_convolution
+from gazeops.ops.attention import attention
+from gazeops.ops.convolution import relayout
+from gazeops.select import rules
+from gazeops.swap.multihead import multihead_attention
+from gazeops.swap.rewrites.formats import as_nchw, format_of_map
+from gazeops.swap.rewrites.sdpa import fits, sdpa_arguments, with_strides_of_sdpa
+from gazeops.swap.rewrites.sites import pays
+from gazeops.swap.rewrites.trunks import convolution_pays
+
+Forward = Callable[..., Any]
+_SDPA = F.scaled_dot_product_attention
+
+
+def unchanged(layer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    return forward(layer, *args, **kwargs)
+
+
+def convolution(layer: Any, forward: Forward, /, input: Any) -> Any:
+    layout, out = format_of_map(input), None
+    converts = layout != torch.channels_last
+    if layout is not None and convolution_pays(layer, input, False, converts):
+        out = fused_convolution(layer, relayout(input, True))
+    if out is None:
+        return forward(layer, input)
+    return as_nchw(out) if converts else out
+
+
+class _OurAttention(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is _SDPA:
+            q, k, v, mask, scale, is_plain = sdpa_arguments(*args, **kwargs)
+            if is_plain and fits(q, k, v, mask) and pays(rules.swapped_attention(q)):
+                return with_strides_of_sdpa(attention(q, k, v, scale, attn_mask=mask), q, k, v, mask)
+        return function(*args, **kwargs)
+
+
+def sdpa_calls(layer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    with _OurAttention():
+        return forward(layer, *args, **kwargs)
+
+
+def multihead(layer: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    out = multihead_attention(layer, *args, **kwargs)
+    return forward(layer, *args, **kwargs) if out is None else (out, None)
