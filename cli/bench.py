@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from gazeops.cli.bench_accelerate import accelerate
 from gazeops.cli.bench_counts import counts
 from gazeops.cli.bench_models import models
 
@@ -66,4 +67,5 @@ def ops(
 app.callback(invoke_without_command=True)(ops)
 app.command()(ops)
 app.command()(models)
+app.command()(accelerate)
 app.command()(counts)
