@@ -37,6 +37,10 @@ class GazeModel(nn.Module, ABC):
         """The parts that can start from ImageNet weights."""
         return [module for name, module in self.named_children() if name in ("trunk", "vit")]
 
+    def heads(self) -> list[nn.Module]:
+        """The last layers, which turn features into angles."""
+        return [module for module in self.children() if isinstance(module, Head)]
+
 
 class Head(nn.Linear):
     """A linear layer that works in float32 even under autocast: bfloat16 steps by half a degree at 90°."""

@@ -58,6 +58,14 @@ class OwnModel(GazeModel):
         children = self.network.named_children()
         return [module for name, module in children if name in ("trunk", "backbone", "vit")]
 
+    def heads(self) -> list[nn.Module]:
+        """The linear layers that give one or two numbers; without any, all that follows the trunks."""
+        if isinstance(self.network, GazeModel):
+            return self.network.heads()
+        last = [m for m in self.network.modules() if isinstance(m, nn.Linear) and m.out_features <= 2]
+        trunks = self.trunks()
+        return last or [module for module in self.network.children() if trunks and module not in trunks]
+
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """The layout stays the user's choice: channels_last would break the common `x.view(len(x), -1)`."""
         if not isinstance(self.network, GazeModel):

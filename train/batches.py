@@ -9,6 +9,7 @@ from torch import Tensor
 from gazeops.train.data import Batch, Faces
 
 AnyBatch = TypeVar("AnyBatch", Batch, Faces)
+JITTER_ZOOM = 0.075
 JITTER_DRAWS = 9  # for each sample: zoom, x, y; three channel gains; brightness, contrast, saturation
 
 
@@ -35,11 +36,15 @@ def mirror(batch: AnyBatch, chosen: Tensor | None = None) -> AnyBatch:
     )
 
 
-def jitter(batch: AnyBatch, draws: Tensor | None = None) -> AnyBatch:
-    """Change the framing and colours, but not the gaze: at random, or by [B, JITTER_DRAWS] numbers in ±1."""
+def jitter(batch: AnyBatch, draws: Tensor | None = None, zoom: float = JITTER_ZOOM) -> AnyBatch:
+    """Change the framing and colours, but not the gaze: at random, or by [B, JITTER_DRAWS] numbers in ±1.
+
+    The image is zoomed by up to `zoom`, and shifted by up to half that share of its side.
+    """
     if draws is None:
         draws = torch.rand(len(batch.face), JITTER_DRAWS, device=batch.face.device) * 2 - 1
     framing, gains, brightness, contrast, saturation = draws[..., None, None].split([3, 3, 1, 1, 1], 1)
+    framing = zoom * framing
     face = _reframed(batch.face, framing)
     face = face.lerp(face.mean(1, keepdim=True), 0.5 * saturation)
     face = face.lerp(face.mean((1, 2, 3), keepdim=True), 0.4 * contrast)
@@ -53,8 +58,7 @@ def jitter(batch: AnyBatch, draws: Tensor | None = None) -> AnyBatch:
 
 
 def _reframed(images: Tensor, framing: Tensor) -> Tensor:
-    """Zoomed by up to 15%, and shifted by up to 7.5% of the side."""
-    zoom, x, y = (0.15 * framing).flatten(1).unbind(1)
+    zoom, x, y = framing.flatten(1).unbind(1)
     zero = torch.zeros_like(zoom)
     affine = torch.stack([1 + zoom, zero, x, zero, 1 + zoom, y], 1).view(-1, 2, 3)
     grid = F.affine_grid(affine, list(images.shape), align_corners=False)

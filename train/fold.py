@@ -100,6 +100,13 @@ def train_fold(run: Run, plan: FoldPlan, standing: Standing, out: Path) -> dict[
     results = summarise(model.name, crops.data, split, rows, predicted, run.config.settings.protocol)
     results["notes"] += plan.notes
     results |= {"epochs": len(history), "kept_epoch": model.origin["epoch"]}
+    if start := model.origin.get("start_errors_deg"):
+        results["start_error_deg"] = start[split]
+        results["notes"].append(f"Before this training, the error on these rows was {start[split]:.2f}°.")
+        if results["kept_epoch"] == 0:
+            results["notes"].append(
+                "No epoch beat the start on the validation rows, so its weights are kept."
+            )
 
     def write() -> None:
         write_logs(out, history)  # a kill may have come between the last save and its logs
@@ -129,7 +136,7 @@ def _fit(run: Run, plan: FoldPlan, standing: Standing, out: Path) -> list[dict[s
     state = world.on_main(lambda: load_state(out / folder.STATE))
     position = Position() if state is None else state.position
     model = _first_model(config, state, world, out)
-    model.framing, model.origin = run.framing, plan.origin | {"epoch": position.epoch}
+    model.framing, model.origin = run.framing, plan.origin | position.as_origin()
     if state is not None and standing.saved is None:
         world.on_main(lambda: save_model(model, out / MODEL_FILE))
         world.say(f"{out / MODEL_FILE} was missing or damaged, and is written again from the saved state")
@@ -140,13 +147,24 @@ def _fit(run: Run, plan: FoldPlan, standing: Standing, out: Path) -> list[dict[s
     if state is not None:
         step.load_optimiser_state(state.optimiser)
         world.say(f"resuming after epoch {position.epoch}, step {position.step}")
+    state_is_new = state is None
     del state
     world.say(
         f"{model.name}: {sum(p.numel() for p in model.parameters()) / 1e6:.1f} M parameters, "
         f"{config.options.image_size} px, {'bfloat16' if step.bfloat16 else 'float32'} on {world.device}"
         + (f" in {world.size} processes" if world.size > 1 else "")
     )
-    return Loop(step, plan.schedule, run.crops, plan.fold.val, world, out, run.before_saving).run(position)
+    if settings.init is not None:
+        norms = {"all": "fixed", True: "partly fixed", False: "live"}[settings.freeze_norms]
+        head_lr = settings.lr * settings.head_lr_factor
+        world.say(
+            f"fine-tuning at lr={settings.lr:g} ({head_lr:g} for the heads), with {norms} norm statistics"
+        )
+    loop = Loop(step, plan.schedule, run.crops, plan.fold.val, world, out, run.before_saving)
+    if state_is_new and settings.init is not None:
+        splits = [name for name in ("val", "test") if len(getattr(plan.fold, name))] or ["train"]
+        position = loop.measure_start({name: getattr(plan.fold, name) for name in splits})
+    return loop.run(position)
 
 
 def _first_model(config: Config, state: State | None, world: World, out: Path) -> GazeModel:

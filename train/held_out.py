@@ -47,7 +47,7 @@ def without_leaks(
     for split in ("val", "test"):
         rows = getattr(fold, split)
         leaks, cause = trained[rows], "show a picture or a person that training also has"
-        if split == "val" and settings.keep == "best":
+        if split == "val" and settings.keep != "last":
             leaks = leaks | run.rows_of(data, pictures, "test", by_person)[rows]
             cause = "show a picture or a person that training or the test also has"
         if leaks.any():

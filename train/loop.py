@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from gazeops.errors import InputError
 from gazeops.models import save_model
 from gazeops.models.checkpoint import MODEL_FILE
+from gazeops.models.inference import Precision
 from gazeops.train import folder
 from gazeops.train.batches import images_of, jitter, mirror
 from gazeops.train.data import Crops
@@ -56,6 +57,17 @@ class Loop:
                     raise Stopped(stop)
         return position.history
 
+    def measure_start(self, splits: Mapping[str, np.ndarray]) -> Position:
+        """Scores the checkpoint that the run starts from, and saves it if it may be the one to keep."""
+        errors = {name: self._error_on(rows, "float32") for name, rows in splits.items()}
+        if not np.isfinite(list(errors.values())).all():
+            raise InputError(f"{self.settings.init} gives angles that are not finite")
+        self.world.say("start  " + "  ".join(f"{name} {error:.2f}°" for name, error in errors.items()))
+        position = Position(start_errors=errors)
+        if position.kept_epoch(self.settings.keep) == 0:
+            self._save(position, with_model=True)
+        return position
+
     def _train_epoch(self, at: Position, signals: DeferredSignals) -> None:
         device, steps = self.world.device, self.schedule.steps
         rows, *augmentation = self.schedule.epoch(at.epoch, self.world.rank)
@@ -71,7 +83,7 @@ class Loop:
                 if self.settings.mirror:
                     batch = mirror(batch, chosen[at.step])
                 if self.settings.jitter:
-                    batch = jitter(batch, draws[at.step])
+                    batch = jitter(batch, draws[at.step], self.settings.jitter_zoom)
                 with self.world.seeded(self.settings.seed, at.epoch, at.step, self.world.rank):
                     losses += self.step(images_of(batch), batch.angles, self.schedule.lr(at.epoch, at.step))
                 at.step += 1
@@ -89,7 +101,7 @@ class Loop:
             raise self._diverged(at, "the loss is")
         at.loss_sum += loss
         if stop or due:
-            self._save(at, with_model=not at.history)
+            self._save(at, with_model=not at.history and at.kept_epoch(self.settings.keep) is None)
         if stop:
             raise Stopped(stop)
 
@@ -115,13 +127,8 @@ class Loop:
         error = record["val_error_deg"]
         if error is not None and not np.isfinite(error):
             raise self._diverged(at, "the validation error is")
-        keep = (
-            error is None
-            or self.settings.keep == "last"
-            or all(r["val_error_deg"] is None or error < r["val_error_deg"] for r in at.history)
-        )
-        after = Position(at.epoch + 1, history=[*at.history, record])
-        self._save(after, with_model=keep)
+        after = Position(at.epoch + 1, history=[*at.history, record], start_errors=at.start_errors)
+        self._save(after, with_model=after.kept_epoch(self.settings.keep) in (None, after.epoch))
         self.world.on_main(lambda: write_logs(self.out, after.history))
         self.world.say(
             f"epoch {after.epoch}/{self.settings.epochs}  loss {record['loss']:.4f}"
@@ -135,9 +142,12 @@ class Loop:
             return None
         for buffer in self.model.buffers():  # each process has its own running statistics
             self.world.copy_from_main(buffer)
-        size, precision = self.schedule.pass_size, self.settings.precision
-        predicted = predict_rows(self.model, self.crops, self.val, self.world, size, precision)
-        return float(errors_deg(predicted, self.crops.data.angles[self.val]).mean())
+        # An epoch is compared with the start as `eval` would compare them.
+        return self._error_on(self.val, "float32" if self.settings.init else self.settings.precision)
+
+    def _error_on(self, rows: np.ndarray, precision: Precision) -> float:
+        predicted = predict_rows(self.model, self.crops, rows, self.world, self.schedule.pass_size, precision)
+        return float(errors_deg(predicted, self.crops.data.angles[rows]).mean())
 
     def _save(self, at: Position, with_model: bool) -> None:
         self._require_finite_weights(at)
@@ -146,7 +156,7 @@ class Loop:
             self.before_saving(self.out)
             # The model goes first: a kill between the two then repeats these steps, and loses nothing.
             if with_model:
-                self.model.origin["epoch"] = at.epoch
+                self.model.origin |= at.as_origin()
                 save_model(self.model, self.out / MODEL_FILE)
             save_state(
                 self.out / folder.STATE, State(at, self.model.state_dict(), self.step.optimiser_state())

@@ -18,13 +18,14 @@ from gazeops.train.data import Dataset, Fold, load_crops, make_folds, open_datas
 from gazeops.train.data.one_sided import refuse_shifted_yaw, yaw_notes
 from gazeops.train.data.pictures import pictures_of
 from gazeops.train.data.placement import measured_framing
+from gazeops.train.defaults import with_defaults
 from gazeops.train.fold import FoldPlan, Run, plan_fold, train_fold
 from gazeops.train.held_out import find_fold
 from gazeops.train.initialise import refuse_other_trunk
 from gazeops.train.outputs import write_protocol_outputs
 from gazeops.train.recipes import read_recipe
 from gazeops.train.seen import Runs, crops_digest, labels_digest, runs_behind
-from gazeops.train.settings import Config, with_defaults
+from gazeops.train.settings import Config, with_absolute_paths
 from gazeops.train.standing import Standing, standing_of
 from gazeops.train.world import World, join_world
 
@@ -55,7 +56,7 @@ def train(
 def train_with(
     out: Path, given: Mapping[str, Any], resume: bool, device: str | None, quiet: bool
 ) -> dict[str, Any]:
-    given = {key: _absolute(value) if key in ("data", "init") else value for key, value in given.items()}
+    given = with_absolute_paths(given)
     with join_world(device, quiet) as world, contextlib.ExitStack() as held:
         earlier = world.on_main(lambda: folder.find_earlier(out, resume, given))
         config, data = _settle(given, earlier, world)
@@ -113,13 +114,6 @@ def _train_folds(
                 f"--set accumulate={2 * settings.accumulate} keeps the batch in half the memory."
             ) from None
     return results
-
-
-def _absolute(value: Any) -> Any:
-    """Paths are kept absolute, so that `--resume` works from any folder."""
-    if isinstance(value, Path | str) and str(value).partition(":")[0] not in ("generated", "hf"):
-        return str(Path(value).expanduser().absolute())
-    return str(value) if isinstance(value, Path) else value
 
 
 def _settle(given: dict[str, Any], earlier: folder.Earlier | None, world: World) -> tuple[Config, Dataset]:

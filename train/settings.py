@@ -1,23 +1,21 @@
-"""A run's settings: defaults, overridden in turn by the data set, a checkpoint, a recipe and flags."""
+"""A run's settings and its model's options, as they are typed, checked and stored."""
 
 import json
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from pydantic import Field
 
 from gazeops.errors import InputError
 from gazeops.models import GazeModel, create_model
-from gazeops.models.checkpoint import Stored
-from gazeops.models.options import InputOptions, L2CSOptions, options_of
+from gazeops.models.options import InputOptions, options_of
 from gazeops.models.own import Network, arguments_of, is_network, name_of
 from gazeops.models.values import refuse_unknown
-from gazeops.train.data import Dataset
-from gazeops.train.data.one_sided import one_sided_yaw
+from gazeops.train.batches import JITTER_ZOOM
 from gazeops.train.step import StepSettings
 
 
@@ -38,19 +36,11 @@ class Settings(StepSettings):
     decay_factor: float = Field(default=0.5, gt=0)
     mirror: bool = True
     jitter: bool = False
-    keep: Literal["best", "last"] = "last"
+    jitter_zoom: float = Field(default=JITTER_ZOOM, ge=0, le=0.5)
+    keep: Literal["best", "last", "no_worse"] = "last"
     seed: int = Field(default=0, ge=0, le=2**63 - 1)
     keep_state: bool = True
     checkpoint_minutes: float = Field(default=10.0, ge=0)
-
-
-BINS_BY_DATA = {
-    "rtgene": {"bins": 60, "bin_width_deg": 3.0},
-    "mpiifacegaze": {"bins": 28, "bin_width_deg": 3.0},
-}
-DEFAULTS_BY_MODEL = {"cta": {"lr": 1e-4, "jitter": True}}
-LOSS_OPTIONS = ("regression", "beta")
-BINS = ("bins", "bin_width_deg")
 
 
 @dataclass(frozen=True)
@@ -107,20 +97,11 @@ def parse_value(text: str) -> Any:
         return text
 
 
-def with_defaults(given: Mapping[str, Any], data: Dataset, start: Stored | None) -> Config:
-    """Fill in what the user left open, from the data set and from the checkpoint that the run starts at."""
-    name, network = name_of(given["model"]), Config.of(given).network
-    defaults: dict[str, Any] = dict(BINS_BY_DATA.get(data.family, {})) if data.public else {}
-    if start is not None:
-        left_out = (*(() if start.name == name else LOSS_OPTIONS), *(() if _bins_fit(start, data) else BINS))
-        defaults |= {key: value for key, value in start.options.model_dump().items() if key not in left_out}
-    known = [*options_of(name).model_fields, *(() if network is None else arguments_of(network))]
-    defaults = {key: value for key, value in defaults.items() if key in known}
-    defaults["mirror"] = not one_sided_yaw(data)
-    return Config.of(defaults | DEFAULTS_BY_MODEL.get(name, {}) | dict(given))
-
-
-def _bins_fit(start: Stored, data: Dataset) -> bool:
-    """Rows outside the bins cannot train. Trained heads are worth losing a few of them, but not many."""
-    limit = start.options.range_deg if isinstance(start.options, L2CSOptions) else 180
-    return bool((np.abs(data.angles) > np.radians(limit)).any(axis=1).mean() <= 0.1)
+def with_absolute_paths(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Paths are kept absolute, so that `--resume` works from any folder."""
+    values = dict(given)
+    for key in ("data", "init"):
+        if isinstance(value := values.get(key), Path | str):
+            is_local = str(value).partition(":")[0] not in ("generated", "hf")
+            values[key] = str(Path(value).expanduser().absolute() if is_local else value)
+    return values

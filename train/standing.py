@@ -60,10 +60,8 @@ def standing_of(out: Path, settings: Settings) -> Standing:
 
 
 def _holds_kept_weights(position: Position, settings: Settings) -> bool:
-    errors = [record["val_error_deg"] for record in position.history]
-    if settings.keep == "last" or not errors or None in errors:
-        return True
-    return position.step == 0 and errors.index(min(errors)) == len(errors) - 1
+    kept = position.kept_epoch(settings.keep)
+    return kept is None or (position.step == 0 and kept == position.epoch)
 
 
 def _results(out: Path) -> dict[str, Any] | None:

@@ -21,6 +21,22 @@ class Position:
     seconds: float = 0.0
     waited_seconds: float = 0.0
     history: list[dict[str, Any]] = field(default_factory=list)
+    start_errors: dict[str, float] = field(default_factory=dict)  # of the `--init` checkpoint, by split
+
+    def as_origin(self) -> dict[str, Any]:
+        """What a model file says of this place. It outlasts the state."""
+        return {"epoch": self.epoch} | ({"start_errors_deg": self.start_errors} if self.start_errors else {})
+
+    def kept_epoch(self, keep: str) -> int | None:
+        """The epoch that the model file holds, 0 being the start. None if that is just the latest."""
+        errors = {record["epoch"]: record["val_error_deg"] for record in self.history}
+        if "val" in self.start_errors:
+            errors = {0: self.start_errors["val"]} | errors
+        if keep == "last" or not errors or None in errors.values():
+            return None
+        if keep == "best":
+            return int(min(errors, key=errors.__getitem__))
+        return int(max(n for n in errors if errors[n] <= errors[0])) if 0 in errors else None
 
 
 class State(NamedTuple):

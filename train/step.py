@@ -7,20 +7,18 @@ from typing import Literal
 
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from gazeops.models import GazeModel
 from gazeops.models.inference import Precision, uses_bfloat16
 from gazeops.models.own import OwnModel
 from gazeops.models.replay import Replayed
-from gazeops.models.resnet import Block, ResNet
-from gazeops.models.spmcca import MCCA
 from gazeops.models.timm_trunk import TimmTrunk
 from gazeops.models.values import Values
-from gazeops.nn import StripPoolGate
 from gazeops.train.adam import Adam
 from gazeops.train.compiled import Loss
+from gazeops.train.freezing import freeze_statistics, freeze_stems
 
 # `compile="auto"` times one step, and compiles if the rest of the run would take this long: a few minutes
 # of compiling are then repaid by a step that is a tenth faster.
@@ -30,12 +28,13 @@ _TIMED_STEP = 5  # the first ones hold the kernels' trials and the recording of 
 
 class StepSettings(Values):
     trunk_lr_factor: float = Field(default=1.0, ge=0)
+    head_lr_factor: float = Field(default=1.0, ge=0)
     weight_decay: float = Field(default=0.0, ge=0)
     accumulate: int = Field(default=1, ge=1)
     precision: Precision = "auto"
     compile: Literal["auto", True, False] = "auto"
     freeze_stem: bool = False
-    freeze_norms: bool = False
+    freeze_norms: Literal[False, True, "all"] = False
 
 
 class TrainStep:
@@ -57,13 +56,13 @@ class TrainStep:
         self.bfloat16 = uses_bfloat16(settings.precision, device)
         model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         if settings.freeze_stem:
-            for trunk in model.trunks():
-                for parameter in trunk.stem_parameters() if isinstance(trunk, ResNet | TimmTrunk) else ():
-                    parameter.requires_grad_(False)
+            freeze_stems(model)
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        in_trunk = {p for trunk in model.trunks() for p in trunk.parameters()}
-        self._trunk_names = [name for name, p in self.parameters.items() if p in in_trunk]
-        self._other_names = [name for name, p in self.parameters.items() if p not in in_trunk]
+        factors = {p: settings.trunk_lr_factor for trunk in model.trunks() for p in trunk.parameters()}
+        factors |= {p: settings.head_lr_factor for head in model.heads() for p in head.parameters()}
+        self._by_factor: dict[float, list[str]] = {}
+        for name, parameter in self.parameters.items():
+            self._by_factor.setdefault(factors.get(parameter, 1.0), []).append(name)
         self.adam = Adam(self.parameters, settings.weight_decay)
         self.loss = Loss(model, device, self.bfloat16, say)
         if settings.compile is True:
@@ -83,8 +82,7 @@ class TrainStep:
         """Call after the model has been in eval mode."""
         self.model.train()
         if self.settings.freeze_norms:
-            for norm in _pretrained_norms(self.model):
-                norm.eval()
+            freeze_statistics(self.model, everywhere=self.settings.freeze_norms == "all")
 
     def __call__(self, images: tuple[Tensor, ...], angles: Tensor, lr: float) -> Tensor:
         """Update the weights from (face[, left_eye, right_eye]). They and the loss stay on the device."""
@@ -112,8 +110,8 @@ class TrainStep:
         loss, *gradients = self.replayed(self._backward, angles, *images)
         for parameter, gradient in zip(self.parameters.values(), gradients, strict=True):
             parameter.grad = gradient
-        self.adam.step(self._trunk_names, lr * self.settings.trunk_lr_factor)
-        self.adam.step(self._other_names, lr)
+        for factor, names in self._by_factor.items():
+            self.adam.step(names, lr * factor)
         assert loss is not None
         return loss.clone()
 
@@ -139,20 +137,3 @@ class TrainStep:
                 loss.backward()
             total += loss.detach()
         return [total, *(parameter.grad for parameter in self.parameters.values())]
-
-
-def _pretrained_norms(model: GazeModel) -> list[nn.Module]:
-    """In our ResNets, the blocks' main norms, as in L2CS-Net's code; elsewhere, all but those we add."""
-    norms: list[nn.Module] = []
-    for trunk in model.trunks() or [model]:
-        if isinstance(trunk, ResNet):
-            norms += [norm for block in trunk.modules() if isinstance(block, Block) for norm in block.norms()]
-        else:
-            added = {
-                m
-                for part in trunk.modules()
-                if isinstance(part, StripPoolGate | MCCA)
-                for m in part.modules()
-            }
-            norms += [m for m in trunk.modules() if hasattr(m, "running_mean") and m not in added]
-    return norms

@@ -10,12 +10,12 @@ import pytest
 from gazeops.errors import InputError
 from gazeops.models import load_model
 from gazeops.train.data import open_dataset
+from gazeops.train.defaults import with_defaults
 from gazeops.train.evaluation import evaluate
 from gazeops.train.logs import read_history
 from gazeops.train.metrics import summarise
 from gazeops.train.recipes import BUILT_IN, read_recipe
 from gazeops.train.run import train
-from gazeops.train.settings import with_defaults
 from tests.data import layouts
 from tests.models.l2cs_original import original_l2cs
 from tests.models.small import small_model

@@ -2,7 +2,9 @@
 
 import copy
 import pickle
+import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -93,6 +95,14 @@ def test_a_model_that_cannot_work_is_refused_before_anything_is_written(tmp_path
     with pytest.raises(InputError, match=message):
         own_run(tmp_path / "run", model, **settings)
     assert not (tmp_path / "run").exists()
+
+
+def test_the_examples_in_the_docs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page, names = (Path(__file__).parents[2] / "docs/own-models.md").read_text(), {}
+    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(code, names)
+    assert (names["results"]["count"], len(names["crops"])) == (5, 40)
 
 
 def test_one_of_our_models_gives_the_same_angles_as_a_users():

@@ -14,9 +14,8 @@ from pydantic import BaseModel, Field
 from gazeops.errors import InputError
 from gazeops.train.data import open_dataset
 from gazeops.train.recipes import read_recipe
-from gazeops.train.run import _absolute
 from gazeops.train.seen import labels_digest
-from gazeops.train.settings import Config
+from gazeops.train.settings import Config, with_absolute_paths
 from gazeops.train.sweep.tables import SweepTable, TableRow
 from gazeops.train.sweep.words import as_word
 
@@ -97,10 +96,6 @@ def make_plan(
         rows.append(Row(name=name, folder=_folder_for(name), settings=own, seeds=all_seeds, paper=paper))
     _refuse_twins(rows)
     return Plan(title=table.title, common=common, rows=rows, labels=labels)
-
-
-def with_absolute_paths(given: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: _absolute(value) if key in ("data", "init") else value for key, value in given.items()}
 
 
 def _check_keys(vary: Mapping[str, Sequence[Any]], in_rows: set[str], flags: Mapping[str, Any]) -> None:
