@@ -100,6 +100,9 @@ def test_runs_that_differ_only_in_their_seed_are_one_row(swept, tmp_path, no_plo
     assert rows == [("net2", 2), ("net3-s1", 1), ("again", 1), ("thin", 2)]
     assert result["rows"][3]["difference_deg"] is None
     assert "too narrow" in result["notes"][0]
+    assert (
+        "more than their seeds: model, width" in compare_errors({"a": [runs[0], swept[1][2].out]})["notes"][0]
+    )
     assert compare_errors({"a": runs[:3], "b": runs[3]}, names=["x", "y"], baseline="y")["baseline"] == "y"
 
 

@@ -62,6 +62,14 @@ def test_it_goes_on_past_a_failure_and_skips_what_is_finished(tmp_path):
     assert again[0].results == first[1].results != again[1].results
 
 
+def test_a_state_that_was_asked_for_stays(tmp_path):
+    (kept,) = sweep(tmp_path, seeds=1, keep_state=True, **OWN)
+    _, dropped = sweep(tmp_path, seeds=2, **OWN)
+    (dropped.out / "state.safetensors").write_text("left by a kill")
+    sweep(tmp_path, seeds=2, **OWN)
+    assert list(tmp_path.rglob("state.safetensors")) == [kept.out / "state.safetensors"]
+
+
 def test_a_stopped_sweep_resumes_within_its_run(tmp_path, monkeypatch):
     settings, finish = tiny_settings("l2cs", data="generated:20"), loop.Loop._finish_epoch
 

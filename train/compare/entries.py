@@ -76,6 +76,12 @@ def training_of(run: Finished) -> folder.Earlier | None:
         return None
 
 
+def settings_of(training: folder.Earlier) -> dict[str, Any]:
+    """Those that the seeds of one row have in common."""
+    left_out = ("seed", "data", *OF_THE_MACHINE)
+    return {key: value for key, value in training.settings.items() if key not in left_out}
+
+
 def seed_of(run: Finished) -> int | None:
     training = training_of(run)
     return training.settings["seed"] if training else None
@@ -125,8 +131,7 @@ def _kind_and_seed(run: Finished) -> tuple[Any, Any]:
     training = training_of(run)
     if training is None:
         return run.path, None
-    left_out = ("seed", "data", *OF_THE_MACHINE)
-    settings = {key: value for key, value in training.settings.items() if key not in left_out}
+    settings = settings_of(training)
     # A user's modules of one class have one name, whatever they were built with.
     shapes = _shapes_in(checkpoint_of(run)) if settings["model"].startswith(OWN) else None
     return (settings, training.labels_digest, training.crops_digest, shapes), training.settings["seed"]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gazeops.errors import InputError
-from gazeops.train.compare.entries import Entries, Entry, Runs, gather, seed_of, training_of
+from gazeops.train.compare.entries import Entries, Entry, Runs, gather, seed_of, settings_of, training_of
 from gazeops.train.compare.interval import paired_difference
 from gazeops.train.finished import Finished
 from gazeops.train.logs import read_history
@@ -128,6 +128,9 @@ def _notes(rows: list[Entry], people: int) -> list[str]:
         notes.append(
             f"{who} one seed, so the intervals leave out how much training varies, and are too narrow."
         )
+    for entry in rows:
+        if keys := _unlike_settings(entry):
+            notes.append(f"The runs of {entry.name} differ in more than their seeds: {', '.join(keys)}.")
     runs = [run for entry in rows for run in entry.runs]
     if len({(t.labels_digest, t.crops_digest) for run in runs if (t := training_of(run))}) > 1:
         notes.append("The runs were trained on different data.")
@@ -142,3 +145,9 @@ def _notes(rows: list[Entry], people: int) -> list[str]:
         if note not in everyones
     )
     return [*notes, *everyones, *dict.fromkeys(own)]
+
+
+def _unlike_settings(entry: Entry) -> list[str]:
+    """As when a release changed a default between two seeds."""
+    each = [settings_of(training) for run in entry.runs if (training := training_of(run))]
+    return sorted({key for one in each for key in one if any(one[key] != other.get(key) for other in each)})

@@ -137,6 +137,9 @@ def _results_of(job: Job) -> dict[str, Any] | None:
         folder.resumed_config(earlier.settings, job.given)
     except InputError:  # resuming finishes the run, repairs it, or says that it is another run
         return None
+    if not earlier.settings["keep_state"]:  # a kill may have come just before the run deleted it
+        for state in job.out.rglob(folder.STATE):
+            state.unlink()
     return results
 
 
@@ -153,7 +156,4 @@ def _run(job: Job, device: str | None, quiet: bool) -> Outcome:
             traceback.print_exc()
         seconds = time.perf_counter() - began
         gc.collect()  # the next run needs this one's memory
-    elif job.given["keep_state"] is False:  # a kill may have come between the results and this
-        for state in job.out.rglob(folder.STATE):
-            state.unlink()
     return Outcome(job.row, job.seed, job.out, results, error, seconds)
