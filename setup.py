@@ -10,6 +10,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import sysconfig
 from pathlib import Path
 
 from ninja import BIN_DIR, ninja_syntax
@@ -19,6 +20,7 @@ from setuptools.command.build_ext import build_ext
 FOLDERS = {"gazeops": "gazeops"} | {
     f"gazeops.{name}": name for name in ("benchmarks", "cli", "models", "predict", "report", "train")
 }
+OBJECTS = Path("build/kernels")  # setuptools' own folder is a new one for each editable build
 COMMON_FLAGS = ["-std=c++20", "-O3", "-DNDEBUG", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden"]
 # One library per instruction set, so that the linker can never hand AVX-512 code to an older CPU.
@@ -73,9 +75,15 @@ class NinjaBuild(build_ext):
 
     def build_extensions(self) -> None:
         torch = Path(importlib.util.find_spec("torch").origin).parent
-        includes = [f"-I{folder}" for folder in ("csrc", torch / "include", *self.include_dirs)]
+        # Each isolated build has torch in a new place. Behind a link, the commands stay the same for ccache.
+        headers = OBJECTS / "torch"
+        OBJECTS.mkdir(parents=True, exist_ok=True)
+        headers.unlink(missing_ok=True)
+        headers.symlink_to(torch / "include")
+        includes = [f"-I{folder}" for folder in ("csrc", headers, sysconfig.get_path("include"))]
         link = ["-shared", f"-L{torch / 'lib'}", "-ltorch_cpu", "-ldl"]
-        compilers = {"c++": [*shlex.split(os.environ.get("CXX", "c++")), *HOST_FLAGS]}
+        compiler = shlex.split(f"{os.environ.get('CXX_LAUNCHER', '')} {os.environ.get('CXX', 'c++')}")
+        compilers = {"c++": [*compiler, *HOST_FLAGS]}
         if nvcc := find_nvcc():
             # nvcc links too: it knows where its own static runtime lies, even behind a wrapper script.
             compilers["cuda"] = [nvcc, "--expt-relaxed-constexpr", f"-Xcompiler={','.join(HOST_FLAGS)}"]
@@ -83,20 +91,24 @@ class NinjaBuild(build_ext):
         def quoted(words: list[str]) -> str:
             return ninja_syntax.escape(shlex.join(words))
 
-        script = Path(self.build_temp, "build.ninja")
-        script.parent.mkdir(parents=True, exist_ok=True)
+        script = OBJECTS / "build.ninja"
         with script.open("w") as file:
             ninja = ninja_syntax.Writer(file, width=10_000)
-            ninja.variable("builddir", self.build_temp)
+            ninja.variable("builddir", str(OBJECTS))
             ninja.rule("compile", "$tool $flags -MMD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
             ninja.rule("link", f"$tool $in {quoted(link)} -o $out")
             for extension in self.extensions:
-                tool = {"tool": quoted(compilers[extension.language])}
-                own = shlex.split(os.environ.get("CXXFLAGS", "")) if extension.language == "c++" else []
-                flags = {"flags": quoted([*COMMON_FLAGS, *extension.extra_compile_args, *includes, *own])}
-                objects = [f"{self.build_temp}/{extension.name}/{s}.o" for s in extension.sources]
+                tool, folder = {"tool": quoted(compilers[extension.language])}, OBJECTS / extension.name
+                flags, needs = [*COMMON_FLAGS, *extension.extra_compile_args, *includes], []
+                if extension.language == "c++":
+                    flags += shlex.split(os.environ.get("CXXFLAGS", ""))
+                    header = Path(shutil.copy2("csrc/core/precompiled.h", OBJECTS / f"{extension.name}.h"))
+                    needs, as_header = [f"{header}.gch"], {"flags": quoted([*flags, "-x", "c++-header"])}
+                    ninja.build(needs, "compile", str(header), variables=tool | as_header)
+                    flags += ["-include", str(header)]
+                objects = [f"{folder}/{source}.o" for source in extension.sources]
                 for source, target in zip(extension.sources, objects, strict=True):
-                    ninja.build(target, "compile", source, variables=tool | flags)
+                    ninja.build(target, "compile", source, needs, variables=tool | {"flags": quoted(flags)})
                 ninja.build(self.get_ext_fullpath(extension.name), "link", objects, variables=tool)
         jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count())
         subprocess.run([shutil.which("ninja", path=BIN_DIR) or "ninja", "-f", script, "-j", jobs], check=True)

@@ -9,7 +9,7 @@ import gazeops
 
 def pytest_collection_modifyitems(items):
     """These take minutes each. Started last, they would leave the other workers idle."""
-    items.sort(key=lambda item: item.path.name != "test_other_cpus.py")
+    items.sort(key=lambda item: item.path.name not in ("test_other_cpus.py", "test_other_tritons.py"))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import other_versions
+
 # One worker takes them all, so that the wheel is built once.
 pytestmark = [pytest.mark.install, pytest.mark.xdist_group("install")]
 
@@ -17,9 +19,8 @@ ROOT = Path(__file__).parents[1]
 # The build reads torch's headers and never imports it, so its environment can do without torch's gigabytes.
 LEAN = {"PIP_NO_DEPS": "1", "PIP_COMPILE": "false"}
 FULL = LEAN | {"GAZEOPS_CUDA": "1"}
-SMALLEST = LEAN | {"GAZEOPS_CUDA": "0", "GAZEOPS_AVX": "0", "CXXFLAGS": "-O0"}
+SMALLEST = LEAN | {"GAZEOPS_CUDA": "0", "GAZEOPS_AVX": "0"}
 
-OLDEST_TORCH = "2.10.0"
 UNDER_THE_OLDEST = ["tests/ops", "tests/select/test_trial.py", "tests/test_compat.py"]
 
 USE_THE_KERNELS = """
@@ -32,6 +33,33 @@ for finding in diagnostics.examine_ops():
     if finding.device == "cpu" and finding.op != "convolution":  # that one needs AVX2
         assert finding.path.startswith("C++ kernel"), finding
 """
+USE_THE_LAYERS = """
+import copy, importlib.util, torch, gazeops
+assert not any(map(importlib.util.find_spec, ["numpy", "timm", "typer", "pydantic", "safetensors"]))
+x = torch.randn(2, 64, 24, 24, requires_grad=True)
+for layer in (gazeops.nn.CrissCrossAttention(64), gazeops.nn.StripPoolGate(64), gazeops.nn.CoordAttention(64)):
+    with gazeops.use_backend("native"):
+        layer(x).sum().backward()
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.proj = torch.nn.Linear(64, 192), torch.nn.Linear(64, 64)
+        self.num_heads, self.scale = 2, 32**-0.5
+
+    def forward(self, x):
+        b, n, _ = x.shape
+        q, k, v = self.qkv(x).reshape(b, n, 3, self.num_heads, -1).permute(2, 0, 3, 1, 4).unbind(0)
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+        return self.proj(out.transpose(1, 2).reshape(b, n, -1))
+
+model, tokens = torch.nn.Sequential(Block()), torch.randn(64, 49, 64)
+expected = model(tokens)
+report = gazeops.accelerate(model)
+with gazeops.use_backend("native"), torch.profiler.profile() as profile:
+    torch.testing.assert_close(model(tokens), expected)
+assert any(event.name.startswith("gazeops::") for event in profile.events()), report
+"""
 
 
 def run(*command, cwd, env=None, check=True):
@@ -41,14 +69,13 @@ def run(*command, cwd, env=None, check=True):
 
 
 class Environment:
-    """A venv. With `borrow` it sees the dependencies of the one under test, but not its gazeops."""
+    """A venv that sees the packages in `borrowed`: by default those of the one under test, less gazeops."""
 
-    def __init__(self, folder, borrow=True):
+    def __init__(self, folder, borrowed=None):
         venv.create(folder)
         self.folder, self.python = folder, folder / "bin/python"
         self.packages = next(folder.glob("lib/*/site-packages"))
-        if borrow:
-            (self.packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        (self.packages / "borrowed.pth").write_text(str(borrowed or sysconfig.get_path("purelib")))
 
     def install(self, *arguments, env=None):
         run(
@@ -135,15 +162,15 @@ def test_install_from_a_git_url_without_nvcc(checkout, tmp_path):
     assert "nvcc" in run(tmp_path / "bin/gazeops", "doctor", cwd=tmp_path).stdout
 
 
-@pytest.mark.parametrize("version", os.environ.get("GAZEOPS_TEST_TORCHES", OLDEST_TORCH).split())
-def test_another_torch_needs_no_rebuild(version, wheel, tmp_path):
-    environment = Environment(tmp_path / "venv", borrow=False)
+@pytest.mark.parametrize("version", other_versions.TORCHES)
+def test_beside_another_torch_alone_with_no_rebuild(version, wheel, tmp_path):
+    torch = other_versions.torch(version)
     try:
-        environment.install(f"torch=={version}", "numpy", "--no-compile")
-        environment.install_gazeops(wheel)
-        environment.run("-c", USE_THE_KERNELS)
-        if version == OLDEST_TORCH:
-            environment.install("pytest", "hypothesis", "setuptools")  # torch.compile needs the last
+        environment = Environment(tmp_path / "venv", borrowed=torch)
+        environment.install("--no-deps", wheel)
+        environment.run("-c", USE_THE_KERNELS + USE_THE_LAYERS)
+        if version == other_versions.OLDEST_TORCH:
+            environment.install("numpy", "pytest", "hypothesis", "setuptools")  # torch.compile needs the last
             # The tests are copied, because the checkout would hide the installed package.
             shutil.copytree(ROOT / "tests", environment.folder / "tests")
             left_out = "not (triton or cuda or seeds or 65536 or process)"
@@ -151,4 +178,4 @@ def test_another_torch_needs_no_rebuild(version, wheel, tmp_path):
                 "-m", "pytest", "-q", "--import-mode=importlib", *UNDER_THE_OLDEST, "-k", left_out
             )
     finally:
-        shutil.rmtree(environment.folder)  # gigabytes
+        shutil.rmtree(torch)  # gigabytes

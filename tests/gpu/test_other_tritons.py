@@ -8,28 +8,23 @@ from pathlib import Path
 
 import pytest
 
+from tests import other_versions
+
 ROOT = Path(__file__).parents[2]
 
 pytest.importorskip("triton")
 
 
-def installed(version):
-    """The folder of that Triton. It is kept in build/, so that later test runs share it."""
-    folder = ROOT / "build" / "tritons" / version
-    if not folder.exists():
-        partial = folder.with_name(f"{version}.partial")
-        options = ["--no-deps", "--no-compile", "--upgrade", "--target", partial]
-        subprocess.run([sys.executable, "-m", "pip", "install", *options, f"triton=={version}"], check=True)
-        partial.rename(folder)
-    return folder
-
-
 @pytest.mark.install
-@pytest.mark.parametrize("version", os.environ.get("GAZEOPS_TEST_TRITONS", "3.6.0 3.7.1").split())
+@pytest.mark.parametrize("version", other_versions.TRITONS)
 def test_hopper_code_is_clean_and_right(version):
     if version == importlib.metadata.version("triton"):
         pytest.skip("the other tests run under this Triton")
-    options = {"cwd": ROOT, "env": os.environ | {"PYTHONPATH": str(installed(version))}, "text": True}
+    options = {
+        "cwd": ROOT,
+        "env": os.environ | {"PYTHONPATH": str(other_versions.triton(version))},
+        "text": True,
+    }
     imported = subprocess.check_output(
         [sys.executable, "-c", "import triton; print(triton.__version__)"], **options
     )
