@@ -37,9 +37,9 @@ USE_THE_LAYERS = """
 import copy, importlib.util, torch, gazeops
 assert not any(map(importlib.util.find_spec, ["numpy", "timm", "typer", "pydantic", "safetensors"]))
 x = torch.randn(2, 64, 24, 24, requires_grad=True)
-for layer in (gazeops.nn.CrissCrossAttention(64), gazeops.nn.StripPoolGate(64), gazeops.nn.CoordAttention(64)):
+for layer in (gazeops.nn.CrissCrossAttention, gazeops.nn.StripPoolGate, gazeops.nn.CoordAttention):
     with gazeops.use_backend("native"):
-        layer(x).sum().backward()
+        layer(64)(x).sum().backward()
 
 class Block(torch.nn.Module):
     def __init__(self):
