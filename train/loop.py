@@ -1,24 +1,27 @@
 """The training loop for one fold: epochs, validation and saving."""
 
+import math
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gazeops.errors import InputError
 from gazeops.models import save_model
 from gazeops.models.checkpoint import MODEL_FILE
-from gazeops.models.inference import Precision
+from gazeops.models.inference import Precision, autocast
 from gazeops.train import folder
 from gazeops.train.batches import images_of, jitter, mirror
-from gazeops.train.data import Crops
+from gazeops.train.data import Batch, Crops
 from gazeops.train.evaluation import predict_rows
 from gazeops.train.logs import write_logs
 from gazeops.train.metrics import errors_deg
+from gazeops.train.norms import measure_statistics
 from gazeops.train.schedule import Schedule
 from gazeops.train.signals import DeferredSignals, Stopped
 from gazeops.train.state import Position, State, save_state
@@ -27,6 +30,7 @@ from gazeops.train.world import World
 
 # Reading the loss makes the host wait for an accelerator, so there it is read only this often.
 STEPS_PER_CHECK = 20
+NORM_IMAGES = 2048  # for `measure_norms`
 
 
 class Loop:
@@ -52,6 +56,8 @@ class Loop:
         with DeferredSignals() as signals:
             while position.epoch < self.settings.epochs:
                 self._train_epoch(position, signals)
+                if self.settings.measure_norms and position.epoch + 1 == self.settings.epochs:
+                    self._measure_norms(position.epoch)
                 position = self._finish_epoch(position)
                 if stop := self._agree(signals, torch.zeros((), device=self.world.device))[1]:
                     raise Stopped(stop)
@@ -70,20 +76,14 @@ class Loop:
 
     def _train_epoch(self, at: Position, signals: DeferredSignals) -> None:
         device, steps = self.world.device, self.schedule.steps
-        rows, *augmentation = self.schedule.epoch(at.epoch, self.world.rank)
-        chosen, draws = (torch.from_numpy(x).to(device) for x in augmentation)
         losses = torch.zeros((), device=device)
         self.step.train_mode()
         title = f"Epoch {at.epoch + 1}/{self.settings.epochs}"
         with self.world.progress(title, steps, at.step) as advance:
             clock = time.perf_counter()
-            for batch in self.crops.batches(rows[at.step :], pin=device.type == "cuda"):
+            for batch, *draws in self._batches(at.epoch, at.step, steps):
                 at.waited_seconds += time.perf_counter() - clock
-                batch = batch.to(device)
-                if self.settings.mirror:
-                    batch = mirror(batch, chosen[at.step])
-                if self.settings.jitter:
-                    batch = jitter(batch, draws[at.step], self.settings.jitter_zoom)
+                batch = self._augmented(batch, *draws)
                 with self.world.seeded(self.settings.seed, at.epoch, at.step, self.world.rank):
                     losses += self.step(images_of(batch), batch.angles, self.schedule.lr(at.epoch, at.step))
                 at.step += 1
@@ -93,7 +93,30 @@ class Loop:
                 now = time.perf_counter()
                 at.seconds, clock = at.seconds + now - clock, now
 
-    def _check(self, at: Position, signals: DeferredSignals, losses: torch.Tensor) -> None:
+    def _batches(self, epoch: int, start: int, stop: int) -> Iterator[tuple[Batch, Tensor, Tensor]]:
+        """This process's batch for each of these steps, with its draws for mirroring and for jitter."""
+        device = self.world.device
+        rows, *draws = (x[start:stop] for x in self.schedule.epoch(epoch, self.world.rank))
+        chosen, jitters = (torch.from_numpy(x).to(device) for x in draws)
+        return zip(self.crops.batches(rows, pin=device.type == "cuda"), chosen, jitters, strict=True)
+
+    def _augmented(self, batch: Batch, chosen: Tensor, draws: Tensor) -> Batch:
+        batch = batch.to(self.world.device)
+        if self.settings.mirror:
+            batch = mirror(batch, chosen)
+        return jitter(batch, draws, self.settings.jitter_zoom) if self.settings.jitter else batch
+
+    def _measure_norms(self, epoch: int) -> None:
+        def passes() -> Iterator[tuple[Tensor, ...]]:
+            size = self.schedule.pass_size
+            steps = math.ceil(NORM_IMAGES / (size * self.settings.accumulate))
+            for drawn in self._batches(epoch, 0, steps):
+                yield from zip(*(x.split(size) for x in images_of(self._augmented(*drawn))), strict=True)
+
+        with self.world.seeded(self.settings.seed), autocast(self.world.device, self.step.bfloat16):
+            measure_statistics(self.model, passes())
+
+    def _check(self, at: Position, signals: DeferredSignals, losses: Tensor) -> None:
         """Collect the losses since the last check, and save if it is time or a signal has come."""
         loss, stop, due = self._agree(signals, losses)
         losses.zero_()
@@ -105,7 +128,7 @@ class Loop:
         if stop:
             raise Stopped(stop)
 
-    def _agree(self, signals: DeferredSignals, losses: torch.Tensor) -> tuple[float, int, bool]:
+    def _agree(self, signals: DeferredSignals, losses: Tensor) -> tuple[float, int, bool]:
         """The mean loss, a signal that any process has had, and whether a save is due: alike in all."""
         due = time.monotonic() - self.saved_at >= 60 * self.settings.checkpoint_minutes
         number = signals.received

@@ -14,11 +14,12 @@ from gazeops.models import GazeModel
 from gazeops.models.inference import Precision, uses_bfloat16
 from gazeops.models.own import OwnModel
 from gazeops.models.replay import Replayed
+from gazeops.models.resnet import ResNet
 from gazeops.models.timm_trunk import TimmTrunk
 from gazeops.models.values import Values
 from gazeops.train.adam import Adam
 from gazeops.train.compiled import Loss
-from gazeops.train.freezing import freeze_statistics, freeze_stems
+from gazeops.train.norms import freeze_statistics
 
 # `compile="auto"` times one step, and compiles if the rest of the run would take this long: a few minutes
 # of compiling are then repaid by a step that is a tenth faster.
@@ -56,7 +57,9 @@ class TrainStep:
         self.bfloat16 = uses_bfloat16(settings.precision, device)
         model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         if settings.freeze_stem:
-            freeze_stems(model)
+            for trunk in model.trunks():
+                for parameter in trunk.stem_parameters() if isinstance(trunk, ResNet | TimmTrunk) else ():
+                    parameter.requires_grad_(False)
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         factors = {p: settings.trunk_lr_factor for trunk in model.trunks() for p in trunk.parameters()}
         factors |= {p: settings.head_lr_factor for head in model.heads() for p in head.parameters()}

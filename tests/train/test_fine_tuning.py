@@ -90,15 +90,19 @@ def test_no_default_changes_a_recipe(start, recipe):
     for stored in (None, read_model(start)):
         settings = with_defaults(given, open_dataset(DATA), stored).settings
         assert settings == Config.of(given).settings
-        assert (settings.head_lr_factor, settings.jitter) == (1, False)
+        assert (settings.head_lr_factor, settings.jitter, settings.measure_norms) == (1, False, False)
 
 
 def test_a_run_of_format_2_resumes_with_the_settings_of_its_time(tmp_path):
     tiny_run(tmp_path, "cta", epochs=1)
     lines = (tmp_path / "settings.toml").read_text().replace("format 3", "format 2").splitlines(keepends=True)
-    added = ("keep_state", "head_lr_factor", "jitter_zoom")
+    added = ("keep_state", "head_lr_factor", "jitter_zoom", "measure_norms")
     (tmp_path / "settings.toml").write_text("".join(line for line in lines if not line.startswith(added)))
     train(tmp_path, resume=True, quiet=True, epochs=2, keep_state=False)
     settings = read_recipe(tmp_path / "settings.toml")
-    assert (settings["head_lr_factor"], settings["jitter_zoom"]) == (1, 0.15)
+    assert (settings["head_lr_factor"], settings["jitter_zoom"], settings["measure_norms"]) == (
+        1,
+        0.15,
+        False,
+    )
     assert not (tmp_path / "state.safetensors").exists()

@@ -9,7 +9,7 @@ from gazeops.errors import InputError
 from gazeops.models import create_model, load_model, save_model
 from gazeops.models.checkpoint import read_model
 from gazeops.train.batches import JITTER_DRAWS, jitter, mirror
-from gazeops.train.data import Batch
+from gazeops.train.data import Batch, load_crops, open_dataset
 from gazeops.train.demo import train_demo
 from gazeops.train.initialise import initialise
 from gazeops.train.logs import read_history
@@ -86,6 +86,14 @@ def test_the_l2cs_settings_freeze_and_speed_up_the_right_layers():
 def test_random_layers_are_never_frozen(tmp_path):
     tiny_run(tmp_path, epochs=1, freeze_norms=True)
     assert load_model(tmp_path).state_dict()["trunk.layer1.0.bn1.running_mean"].any()
+
+
+def test_the_kept_statistics_are_those_of_all_training_rows(tmp_path):
+    tiny_run(tmp_path, epochs=1, mirror=False)
+    model, data = load_model(tmp_path), open_dataset("generated:50")
+    faces = load_crops(data, 32).read(np.flatnonzero(data.split == "train")).face
+    expected = model.trunk.conv1(model.face_input(faces)).mean((0, 2, 3))
+    torch.testing.assert_close(model.trunk.bn1.running_mean, expected)
 
 
 def test_a_last_batch_of_one_is_topped_up(tmp_path):
