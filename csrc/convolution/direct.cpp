@@ -1,4 +1,5 @@
 // Convolution tap by tap: a tile's rows are pixels, read where they lie.
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -39,7 +40,9 @@ GAZEOPS_STAGE void pack(const Filter filter, const std::vector<Tap>& taps, int64
       for (int64_t t = 0; t < count; ++t) {
         const Vec* tap = &square[taps[t].index * kSquare];
         Word* words = place(i, t) + d * kPanel;
-        for (int k = 0; k < kLanes; ++k) put(words + k * kPanel, zipped<T>([&](int h) { return tap[k * kPerWord<T> + h]; }));
+        for (int k = 0; k < kLanes; ++k) {
+          put(words + k * kPanel, zipped<T>([&](int h) { return tap[k * kPerWord<T> + h]; }));
+        }
       }
     });
   } else if constexpr (Backward) {
@@ -90,10 +93,10 @@ GAZEOPS_STAGE void multiply_tile(std::span<const Term> terms, const Word* weight
     for (int i = 0; i < kRows; ++i) prefetch(out, offsets[i] + kRows * out.map.channels + channel, kPanel);
     Vec sums[kRows][kVectors] = {}, earlier[kRows][kVectors];
     for (const Term* term = terms.data(); !terms.empty();) {
-      accumulate<T>(
-          sums, [=](int i, int64_t d) { return term->rows[i][d]; }, weights + term->weights, 0, term->depth, next_pixels);
+      const auto word = [=](int i, int64_t d) { return term->rows[i][d]; };
+      accumulate<T>(sums, word, weights + term->weights, 0, term->depth, next_pixels);
       if (term != terms.data()) for_each_sum<kRows>([&](int i, int j) GAZEOPS_LAMBDA { sums[i][j] += earlier[i][j]; });
-      if (++term == std::to_address(terms.end())) break;
+      if (++term == terms.data() + terms.size()) break;
       for_each_sum<kRows>([&](int i, int j) GAZEOPS_LAMBDA { earlier[i][j] = std::exchange(sums[i][j], Vec{}); });
       asm("" : "+m"(earlier));  // in memory: there are no registers for them
     }

@@ -49,7 +49,9 @@ struct Window {
 struct Tiling {
   int64_t length, tile, dilation;
 
-  int64_t count() const { return length / (tile * dilation) * dilation + std::min(dilation, length % (tile * dilation)); }
+  int64_t count() const {
+    return length / (tile * dilation) * dilation + std::min(dilation, length % (tile * dilation));
+  }
   int64_t first(int64_t i) const { return dilation == 1 ? i * tile : i / dilation * tile * dilation + i % dilation; }
   int64_t inside(int64_t first) const {  // how many of a tile's pixels the map has
     return first + (tile - 1) * dilation < length ? tile : ceil_div(length - first, dilation);

@@ -9,6 +9,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(gazeops_kernels, m) {
       "convolution_input_gradient(Tensor grad, Tensor weight, int stride, int padding, int dilation, Tensor(a!) out) "
       "-> ()");
   m.def(
-      "convolution_weight_gradient(Tensor grad, Tensor x, int stride, int padding, int dilation, Tensor(a!) out) -> ()");
+      "convolution_weight_gradient(Tensor grad, Tensor x, int stride, int padding, int dilation, Tensor(a!) out) "
+      "-> ()");
   m.def("relayout(Tensor x, bool channels_last, Tensor(a!) out) -> ()");
 }

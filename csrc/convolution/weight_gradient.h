@@ -99,7 +99,9 @@ void sum_outer_products(const Method& method, const Filter& filter) {
       }
     }
     if constexpr (kPlanes > 1) {
-      for (int64_t i = 0; i < outs.count; ++i) method.finish(sums + i * pitch, sum_plane, filter, weights + i * row, ins);
+      for (int64_t i = 0; i < outs.count; ++i) {
+        method.finish(sums + i * pitch, sum_plane, filter, weights + i * row, ins);
+      }
     }
   });
 
@@ -112,7 +114,8 @@ void sum_outer_products(const Method& method, const Filter& filter) {
     if (!reorder) return;
     std::copy_n(out + k * row, row, copy);
     for (int64_t in = 0; in < filter.ins; in += kLanes) {
-      write_taps(filter, filter.taps(), out + k * row, in, [&](int64_t tap) { return load(copy + tap * filter.ins + in); });
+      const auto weights = [&](int64_t tap) { return load(copy + tap * filter.ins + in); };
+      write_taps(filter, filter.taps(), out + k * row, in, weights);
     }
   });
 }

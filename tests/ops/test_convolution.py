@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from gazeops.accuracy import check_tensor, size_of
 from gazeops.ops.convolution import CONVOLUTION, convolution_norm_act, kernel_dtypes
@@ -68,6 +69,18 @@ def test_the_weights_gradient_has_the_weights_strides(sizes, memory_format):
     function, (x, weight, bias) = problem(*sizes)
     weight = weight.contiguous(memory_format=memory_format).requires_grad_()
     assert torch.autograd.grad(function(x, weight, bias).sum(), weight)[0].stride() == weight.stride()
+
+
+def test_a_dilated_call_passes_opcheck_and_counts_its_products():
+    _, (x, weight, bias) = problem(*DIRECT[-1])
+    leaves = [t.requires_grad_() for t in (x, weight.contiguous(), bias)]
+    torch.library.opcheck(CONVOLUTION.torch_op, (*leaves, *DIRECT[-1][-3:]))
+    counts = []
+    for function in (CONVOLUTION, F.conv2d):
+        with FlopCounterMode(display=False) as counter:
+            function(*leaves, *DIRECT[-1][-3:]).sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
 
 
 def test_winograd_keeps_nan_in_its_sample():
