@@ -1,5 +1,6 @@
 """A user's own network, behind the interface of ours. Its code comes from the caller, never from a file."""
 
+import contextlib
 import copy
 import inspect
 import os
@@ -43,13 +44,12 @@ class OwnModel(GazeModel):
         if not isinstance(self.network, GazeModel):
             images = [x.clone(memory_format=torch.contiguous_format) for x in images]
         output = self.network(*images)
-        angles = _angles_in(output, face.shape[0])
-        return GazeOutput(angles, angles if isinstance(output, Tensor) else output)
+        return GazeOutput(_widened(_angles_in(output, face.shape[0])), output)
 
     def loss(self, output: GazeOutput, angles: Tensor) -> Tensor:
         if not callable(getattr(self.network, "loss", None)):
             return F.l1_loss(output.angles, angles)
-        loss = self.network.loss(output.heads, angles)
+        loss = self.network.loss(_widened(output.heads), angles)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise InputError(f"your model's loss must be a tensor of one number; got {_describe(loss)}")
         return loss.reshape(())
@@ -152,6 +152,9 @@ def _build(network: Network, options: OwnOptions) -> nn.Module:
     module = source(**arguments)
     if not isinstance(module, nn.Module):
         raise InputError(f"your model's factory must return a torch.nn.Module; got {_describe(module)}")
+    # `lambda: Net(backbone)` gives the same backbone each time, and one fold would start from another's.
+    with contextlib.suppress(RuntimeError, TypeError):
+        module = copy.deepcopy(module)
     return module
 
 
@@ -174,7 +177,18 @@ def _angles_in(output: Any, count: int) -> Tensor:
             f"your model must return [{count}, 2] yaw and pitch in radians for {count} faces, alone, first "
             f"in a tuple or as `angles`; got {_describe(output if angles is None else angles)}"
         )
-    return angles.to(torch.promote_types(angles.dtype, torch.float32))
+    return angles
+
+
+def _widened(value: Any) -> Any:
+    """Autocast's bfloat16 results as float32, which the labels are."""
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value.to(torch.promote_types(value.dtype, torch.float32))
+    if type(value) is dict:
+        return {key: _widened(item) for key, item in value.items()}
+    if type(value) in (tuple, list) or hasattr(value, "_make"):
+        return getattr(value, "_make", type(value))(map(_widened, value))
+    return value
 
 
 def _describe(value: Any) -> str:

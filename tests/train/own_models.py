@@ -28,4 +28,4 @@ class WithEyes(nn.Module):
         return output[:, :2], output[:, 2]
 
     def loss(self, output, angles):
-        return 100 + (output[0] - angles).square().mean() + output[1].square().mean()
+        return 100 + (output[0] - angles).square().mean() + output[1] @ angles[:, 0] / 100

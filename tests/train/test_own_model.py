@@ -53,10 +53,11 @@ def test_a_factory_trains_resumes_evaluates_and_exports(tmp_path):
         load_model(whole, model=Net(width=5))
 
 
-def test_a_module_with_eyes_and_its_own_loss_is_left_as_it_was(tmp_path):
+@pytest.mark.parametrize("through_a_factory", [False, True])
+def test_a_module_with_eyes_and_its_own_loss_is_left_as_it_was(tmp_path, through_a_factory):
     module = WithEyes()
     before = copy.deepcopy(module.state_dict())
-    own_run(tmp_path, module)
+    own_run(tmp_path, (lambda: module) if through_a_factory else module, precision="bfloat16")
     assert read_history(tmp_path)[0]["loss"] > 100
     model = load_model(tmp_path, model=module)
     assert model.needs_eyes
