@@ -62,7 +62,8 @@ class OwnModel(GazeModel):
         """The linear layers that give one or two numbers; without any, all that follows the trunks."""
         if isinstance(self.network, GazeModel):
             return self.network.heads()
-        last = [m for m in self.network.modules() if isinstance(m, nn.Linear) and m.out_features <= 2]
+        layers = self.network.modules()
+        last: list[nn.Module] = [m for m in layers if isinstance(m, nn.Linear) and m.out_features <= 2]
         trunks = self.trunks()
         return last or [module for module in self.network.children() if trunks and module not in trunks]
 
