@@ -22,6 +22,7 @@ from gazeops.models.preprocess import EYE_SIZE, EyeInput
 
 MAX_LOSS_DEG = 0.3
 LEAST_MATRIX_SIDE = 128  # smaller products gain nothing from 8 bits
+LEAST_PATCH = 8  # a ViT's patch embedding takes no time, and in 8 bits it alone moves the angles by a degree
 
 Labelled = tuple[tuple[Tensor, ...], Tensor]  # a model's [B, C, H, W] uint8 inputs, and [B, 2] labels
 
@@ -125,7 +126,7 @@ def _nodes_worth_it(graph: Any) -> list[str]:
     in_8_bits, chosen = set[str](), []
     for node in graph.node:
         joins = node.op_type in ("Add", "Relu", "MaxPool") and in_8_bits.issuperset(node.input)
-        if joins or node.op_type == "Conv":
+        if joins or (node.op_type == "Conv" and shapes.get(node.input[1], [0])[-1] < LEAST_PATCH):
             in_8_bits.update(node.output)
             chosen.append(node.name)
         elif node.op_type == "MatMul" and min(shapes.get(node.input[1], [0])) >= LEAST_MATRIX_SIDE:

@@ -44,16 +44,23 @@ def draw_gaze(
     for paint, thickness in (((255, 255, 255), line + 2), (colour, line)):
         cv2.arrowedLine(image, tail, tip, paint, thickness, cv2.LINE_AA, SUBPIXEL_BITS, tipLength=0.25)
     if label:
-        _write_beside(image, label, end, max(0.4, side / 250), colour)
+        _write_beyond(image, label, start, end, max(0.4, side / 250), colour)
 
 
-def _write_beside(
-    image: np.ndarray, text: str, point: np.ndarray, scale: float, colour: tuple[int, int, int]
+def _write_beyond(
+    image: np.ndarray,
+    text: str,
+    tail: np.ndarray,
+    tip: np.ndarray,
+    scale: float,
+    colour: tuple[int, int, int],
 ) -> None:
-    """On a patch of colour, which is kept inside the image."""
+    """On a patch of colour past the arrow's tip, or above a dot. It is kept inside the image."""
     font, thickness, rim = cv2.FONT_HERSHEY_SIMPLEX, max(1, round(2 * scale)), round(4 * scale)
     size = np.add(cv2.getTextSize(text, font, scale, thickness)[0], 2 * rim)
-    corner = np.minimum(point + (2 * rim, -2 * rim - size[1]), image.shape[1::-1] - size)  # noqa: RUF005
+    way = tip - tail - np.array([0, rim])
+    centre = tip + way / max(np.abs(way).max(), 1e-6) * (size / 2 + 2 * rim)
+    corner = np.minimum(centre - size / 2, image.shape[1::-1] - size)
     left, top = corner.clip(0).astype(int).tolist()
     right, bottom = left + int(size[0]), top + int(size[1])
     cv2.rectangle(image, (left, top), (right, bottom), colour, cv2.FILLED)

@@ -62,9 +62,10 @@ def test_an_exported_file_predicts_as_its_checkpoint_does(folder, tmp_path):
         export_model(exported, tmp_path / "again.onnx")
 
 
-def test_eval_of_an_exported_file_knows_the_training_rows(folder):
+def test_eval_of_an_exported_file_knows_the_training_rows(folder, tmp_path):
     expected = evaluate(folder / "run", folder / "data", model=Net)
-    results = evaluate(folder / "float.onnx", folder / "data")
+    results = evaluate(folder / "float.onnx", folder / "data", out=tmp_path)
+    assert (tmp_path / "predictions.csv").exists()
     assert results[ERROR] == pytest.approx(expected[ERROR], abs=1e-3)
     assert results["notes"] == expected["notes"]
     table = folder / "data/all-test.csv"
