@@ -17,6 +17,7 @@ NARROWER = list(CAPABILITIES)[list(CAPABILITIES).index(extension.instruction_set
 TESTS = ["ops", "nn", "accelerate/test_swaps.py", "models/test_fast_path.py", "test_attention_layers.py"]
 # These run a GPU's kernels, or are slow and about the Python around the kernels.
 LEFT_OUT = ["triton", "cuda", "gpu", "test_error_rule", "opcheck", "export", "trace", "65536"]
+LEFT_OUT += ["test_reference_equals", "test_float64_takes", "test_the_error_names"]  # these run no kernel
 LEFT_OUT += ["compil", "inductor"]  # what torch.compile generates is not ours
 
 RUN = """

@@ -10,9 +10,11 @@ from gazeops.accuracy import check_accuracy, outputs_and_gradients
 from gazeops.ops import kernels
 from tests.ops.specs import all_specs
 from tests.ops.targets import all_targets
+from tests.threads import on_threads, using_threads
 
 SPECS = all_specs()
 TARGETS = all_targets()
+MANY_THREADS = 32
 
 
 def for_each(names=None, emulated=True, dtypes=False, sizes=False, per_sample=False):
@@ -50,7 +52,12 @@ def reference(function):
 
 def assert_accurate(function, inputs, relayout_gradient=None):
     """Outputs and gradients obey the error rule, with `function` under the reference backend as the peer."""
-    check_accuracy(function, reference(function), inputs, relayout_gradient)
+    peer, threads = reference(function), torch.get_num_threads()
+    if threads <= MANY_THREADS:
+        return check_accuracy(function, peer, inputs, relayout_gradient)
+    # So many are there to test the kernels. PyTorch would only spend its time waking them.
+    with using_threads(1):
+        check_accuracy(on_threads(threads, function), peer, inputs, relayout_gradient)
 
 
 def assert_close(found, expected, share=1e-5):

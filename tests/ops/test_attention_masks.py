@@ -16,7 +16,7 @@ from gazeops.select.calls import Call
 from tests.ops.harness import assert_accurate, assert_close, for_each, reference, results
 from tests.ops.specs.attention import attention as definition
 from tests.ops.specs.attention import masked_attention
-from tests.ops.test_attention_paths import HEADS, SPEC, on_threads
+from tests.ops.test_attention_paths import HEADS, SPEC, kernel_on_threads
 from tests.ops.test_kernels import misaligned, transposed
 from tests.threads import using_threads
 
@@ -162,7 +162,7 @@ def test_packed_passes_opcheck_and_compiles(spec, target):
 @pytest.mark.parametrize("count", [1, 3, 64])
 @pytest.mark.parametrize("size", [*HEADS.values(), (5, 3, 49, 49, 8, 8)], ids=[*HEADS, "windows"])
 def test_each_way_of_cutting_up_the_work_is_accurate_and_repeatable(size, count):
-    function, inputs = on_threads(count, masked_attention), SPEC["attention"].inputs(size)
+    function, inputs = kernel_on_threads(count, masked_attention), SPEC["attention"].inputs(size)
     for axes in [(1, 1, 1, 1), (0, 1, 1, 1), (0, 0, 1, 1), (1, 0, 0, 1)]:
         biased = [*inputs, bias_for(size, axes)]
         assert_accurate(function, biased)

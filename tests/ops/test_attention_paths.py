@@ -7,7 +7,7 @@ import gazeops
 from gazeops.backend import current_backend
 from gazeops.benchmarks.memory import peak_bytes
 from tests.ops.harness import SPECS, assert_accurate, channels_last, results
-from tests.threads import using_threads
+from tests.threads import on_threads, using_threads
 
 SPEC = {spec.name: spec for spec in SPECS}
 LAYOUTS = [torch.clone, channels_last]
@@ -35,30 +35,16 @@ CASES = [
 ]
 
 
-def on_threads(count, function):
-    """`function`, with forward and backward on this many threads. The rest of a test keeps its own."""
-
-    class OnThreads(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, *inputs):
-            ctx.leaves = [x.detach().requires_grad_() for x in inputs]
-            with using_threads(count), torch.enable_grad():
-                ctx.out = function(*ctx.leaves)
-            return ctx.out.detach()
-
-        @staticmethod
-        def backward(ctx, grad):
-            with using_threads(count):
-                return torch.autograd.grad(ctx.out, ctx.leaves, grad)
-
-    return lambda *xs: (function if current_backend() == "reference" else OnThreads.apply)(*xs)
+def kernel_on_threads(count, function):
+    """The reference keeps the test's own threads."""
+    return lambda *xs: (function if current_backend() == "reference" else on_threads(count, function))(*xs)
 
 
 @pytest.mark.parametrize("count", [1, 3, 64])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("spec", "size"), CASES)
 def test_accurate_and_repeatable(spec, size, dtype, count):
-    function = on_threads(count, spec.function)
+    function = kernel_on_threads(count, spec.function)
     for layout in LAYOUTS:
         inputs = [layout(x) for x in spec.inputs(size, dtype)]
         assert_accurate(function, inputs, layout)

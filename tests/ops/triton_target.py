@@ -76,6 +76,17 @@ def _interpreted(function):
     return InterpretedFunction(function)
 
 
+def _remembering(numpy_type):
+    """The interpreter builds its table of numpy's types anew for every operation."""
+    known = {}
+
+    def look_up(dtype):
+        name = dtype.scalar.name
+        return known[name] if name in known else known.setdefault(name, numpy_type(dtype))
+
+    return look_up
+
+
 @contextlib.contextmanager
 def interpreted(hopper=True):
     with triton_kernels_on_cpu_tensors(hopper), contextlib.ExitStack() as stack:
@@ -91,6 +102,7 @@ def interpreted(hopper=True):
         builder = interpreter.interpreter_builder
         for patch in (
             mock.patch.object(interpreter, "_patch_lang", return_value=type(scope)()),
+            mock.patch.object(interpreter, "_get_np_dtype", _remembering(interpreter._get_np_dtype)),
             mock.patch.multiple(
                 triton.JITFunction,
                 run=lambda self, *args, **kwargs: _interpreted(self.fn).run(*args, **kwargs),
