@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from timm.models.vision_transformer import VisionTransformer
 
 from gazeops.errors import InputError
+from gazeops.models import create_model
 from gazeops.models.maps import attention_maps
 from tests.models.small import crops, small_model
 
@@ -99,3 +101,14 @@ def test_the_model_is_left_as_it_was():
     assert not any(module._forward_hooks for module in model.modules())
     with pytest.raises(InputError, match="shares of the face's side"):
         attention_maps(model, crops(1)[0], pixel=(40, 12))
+
+
+def test_a_users_timm_transformer():
+    torch.manual_seed(0)
+    network = VisionTransformer(32, 8, num_classes=2, embed_dim=16, depth=1, num_heads=2, qk_norm=True)
+    model, face, weights = create_model(network, image_size=32), crops(1)[0], []
+    layer = model.network.blocks[0].attn
+    layer.fused_attn = False
+    layer.attn_drop.register_forward_hook(lambda _, __, output: weights.append(output))
+    maps = attention_maps(model, face, pixel=PIXEL)[0]
+    assert_same(maps["ViT attention"], weights[0][0].mean(0)[1 + 2, 1:].view(4, 4))
