@@ -16,6 +16,7 @@ from gazeops.nn.trunk import fused_convolution
 from gazeops.ops.attention import attention
 from gazeops.ops.convolution import relayout
 from gazeops.select import rules
+from gazeops.swap.idle import note_use
 from gazeops.swap.multihead import multihead_attention
 from gazeops.swap.rewrites.formats import as_nchw, format_of_map
 from gazeops.swap.rewrites.sdpa import fits, sdpa_arguments, with_strides_of_sdpa
@@ -37,6 +38,7 @@ def convolution(layer: Any, forward: Forward, /, input: Any) -> Any:
         out = fused_convolution(layer, relayout(input, True))
     if out is None:
         return forward(layer, input)
+    note_use()
     return as_nchw(out) if converts else out
 
 
@@ -46,6 +48,7 @@ class _OurAttention(TorchFunctionMode):
         if function is _SDPA:
             q, k, v, mask, scale, is_plain = sdpa_arguments(*args, **kwargs)
             if is_plain and fits(q, k, v, mask) and pays(rules.swapped_attention(q)):
+                note_use()
                 return with_strides_of_sdpa(attention(q, k, v, scale, attn_mask=mask), q, k, v, mask)
         return function(*args, **kwargs)
 
@@ -57,4 +60,7 @@ def sdpa_calls(layer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any)
 
 def multihead(layer: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     out = multihead_attention(layer, *args, **kwargs)
-    return forward(layer, *args, **kwargs) if out is None else (out, None)
+    if out is None:
+        return forward(layer, *args, **kwargs)
+    note_use()
+    return out, None

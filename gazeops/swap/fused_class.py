@@ -57,14 +57,18 @@ def _fused_class(original: Any) -> Any:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         swap = self._gazeops
         # Someone may have patched the class since, or put a subclass over ours, as a parametrisation does.
-        is_as_proven = type(self) is fused and original.forward is proven_forward
-        if swap is None or not is_as_proven or _stands_aside(args, kwargs):
+        if swap is None or type(self) is not fused or original.forward is not proven_forward:
             return original.forward(self, *args, **kwargs)
+        key = swap.idle.key(self.training, args, kwargs)
+        if (key is not None and key in swap.idle.known) or _stands_aside(args, kwargs):
+            return proven_forward(self, *args, **kwargs)
         given = beyond_defaults(args, kwargs) if swap.programs else {}
         for program in swap.programs:
             if (inputs := program.inputs(self, given)) is not None:
-                return program.run(*inputs)
-        return swap.otherwise(self, proven_forward, *args, **kwargs)
+                return swap.idle.watch(key, program.run, *inputs)
+        # What keeps a program from running, such as a hook, may be gone by the next call.
+        key = None if swap.programs else key
+        return swap.idle.watch(key, swap.otherwise, self, proven_forward, *args, **kwargs)
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         if type(self) is fused:

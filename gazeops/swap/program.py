@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gazeops.ops.convolution import relayout
+from gazeops.swap.idle import note_use
 from gazeops.swap.rewrites.formats import as_nchw, format_of_map, is_nchw_weight
 from gazeops.swap.rewrites.islands import pays_to_convert
 from gazeops.swap.tracing import Reads
@@ -40,5 +41,6 @@ class Program:
             if pays_to_convert(x, convs):
                 weights = (*(conv.weight for conv in convs), *(p for p in others if isinstance(p, Tensor)))
                 if all(is_nchw_weight(weight) for weight in weights if weight.dim() == 4):
+                    note_use()
                     return as_nchw(self.function(relayout(x, True), *others))
         return self.function(x, *others)

@@ -4,7 +4,7 @@ import inspect
 import types
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 
 from gazeops.nn.trunk import convolution_suits
 from gazeops.swap import exact
+from gazeops.swap.idle import IdleCalls
 from gazeops.swap.program import Program
 from gazeops.swap.proof import prove
 from gazeops.swap.rewrites import trunks
@@ -28,6 +29,7 @@ class Swap:
     kind: str
     programs: tuple[Program, ...] = ()
     otherwise: Callable[..., Any] = exact.unchanged  # for the calls that no program takes
+    idle: IdleCalls = field(default_factory=IdleCalls)
 
     def __deepcopy__(self, _: Any) -> "Swap":
         return self

@@ -178,6 +178,8 @@ def _rewrite_softmax(softmax: Node) -> str:
         if not (back := _step_back(scores)):
             while name_of(scores) in ("add", "mul", "truediv") and name_of(argument(scores, 0)):
                 scores = argument(scores, 0)
+            if _factors(scores):
+                raise Unprovable("its scores are scaled by a tensor, or used twice")
             raise Unprovable(f"its scores pass through {name_of(scores) or 'another layer'}")
         scores = back[0]
         steps.insert(0, back[1])

@@ -13,6 +13,7 @@ from torch.fx import Node
 from gazeops.backend import current_backend
 from gazeops.compat import is_fake
 from gazeops.swap.graphs import ancestors, is_about_sizes, memory_of, written_by
+from gazeops.swap.idle import note_use
 
 
 def as_function(graph: fx.Graph) -> Callable[..., Any]:
@@ -77,7 +78,10 @@ def replace(end: Node, ours: Callable[..., Any], *arguments: Any) -> Node | None
 
     def site(our_arguments: tuple[Any, ...], their_arguments: tuple[Any, ...]) -> Any:
         result = ours(*our_arguments)
-        return theirs(*their_arguments) if result is None else result
+        if result is None:
+            return theirs(*their_arguments)
+        note_use()
+        return result
 
     with end.graph.inserting_after(end):
         new = end.graph.call_function(site, (arguments, tuple(inputs)))

@@ -1,5 +1,6 @@
 """Convolution, BatchNorm, residual and ReLU, in that order, with any of them missing."""
 
+import math
 from typing import Any
 
 import torch
@@ -36,20 +37,27 @@ def _fits(residual: Any, layout: torch.memory_format, conv: Any, x: Tensor) -> b
     return (residual.shape, residual.dtype) == expected
 
 
-def _norm_act(norm: Any, x: Tensor, residual: Any, relu: bool) -> Tensor:
-    if not x.is_cpu or pays(rules.swapped_norm(x.numel(), relu or residual is not None)):
-        return norm_act(norm, x, residual, relu)
-    x = norm(x) if residual is None else norm(x).add_(residual)
-    return x.relu_() if relu else x
+def _norm_pays(x: Tensor, conv: Any, has_more_to_fuse: bool) -> bool:
+    if not x.is_cpu:
+        return True  # the op's trial decides
+    elements = (
+        x.numel() if conv is None else x.numel() // x.shape[1] * conv.out_channels // math.prod(conv.stride)
+    )
+    return pays(rules.swapped_norm(elements, has_more_to_fuse))
 
 
 def _unit(x: Tensor, conv: Any, norm: Any, residual: Any, relu: bool) -> Tensor | None:
     layout = format_of_map(x)
-    if layout is None or not (residual is None or _fits(residual, layout, conv, x)):
+    if layout is None:
         return None
     converts = layout != torch.channels_last
-    if conv is None or not convolution_pays(conv, x, norm is not None, converts):
-        return None if converts or norm is None else _norm_act(norm, conv(x) if conv else x, residual, relu)
+    on_kernel = conv is not None and convolution_pays(conv, x, norm is not None, converts)
+    if not on_kernel and (converts or norm is None or not _norm_pays(x, conv, relu or residual is not None)):
+        return None
+    if residual is not None and not _fits(residual, layout, conv, x):
+        return None
+    if not on_kernel:
+        return norm_act(norm, conv(x) if conv else x, residual, relu)
     if converts:
         x, residual = relayout(x, True), None if residual is None else relayout(residual, True)
     out = conv_norm_act(conv, norm, x, residual, relu) if norm else convolve(conv, x)
@@ -64,6 +72,8 @@ def _stem(x: Tensor, conv: Any, norm: Any, pooling: Any) -> Tensor | None:
     x = relayout(x, True) if converts else x
     out = _unit(x, conv, norm, None, True)
     if out is None:
+        if not converts:
+            return None
         out = norm(conv(x)).relu_()
     out = F.max_pool2d(out, *pooling[0], **pooling[1])
     return as_nchw(out) if converts else out
