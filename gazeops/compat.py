@@ -50,7 +50,7 @@ def is_watched(inputs: Sequence[Any]) -> bool:
     )
 
 
-def is_fake(x: Tensor) -> bool:
+def is_fake(x: Any) -> bool:
     """Whether it is a compiler's tensor, which has sizes and strides but no values."""
     return isinstance(x, torch._subclasses.FakeTensor)
 
@@ -119,6 +119,16 @@ def has_hooks(module: nn.Module) -> bool:
         or every_module._global_backward_hooks
         or every_module._global_backward_pre_hooks
     )
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `module.compile()` has been called."""
+    return module._compiled_call_impl is not None
+
+
+def hooks_saved_tensors() -> bool:
+    """True in a checkpointed forward and in its repetition, which must save the same tensors in order."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def tables_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from gazeops import compat
 
@@ -79,6 +80,21 @@ def test_every_kind_of_hook_is_found(kind):
         with register(lambda *_: None):
             assert compat.has_hooks(layer)
         assert not compat.has_hooks(layer)
+
+
+def test_a_compiled_module_and_a_checkpoint_are_seen():
+    layer, seen = nn.ReLU(), []
+    assert not compat.is_compiled(layer)
+    layer.compile(backend="eager")
+    assert compat.is_compiled(layer)
+
+    def function(x):
+        seen.append(compat.hooks_saved_tensors())
+        return x.sin()
+
+    checkpoint(function, X.clone().requires_grad_(), use_reentrant=False).sum().backward()
+    function(X)
+    assert seen == [True, True, False]
 
 
 def test_a_modules_tables_follow_it():

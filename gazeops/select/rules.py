@@ -114,8 +114,13 @@ def swapped_strip_block(elements: int) -> bool:
     return elements >= 2**14
 
 
-def swapped_attention(q: Tensor) -> bool:
-    return q.numel() >= 2**15
+def swapped_attention(q: Tensor, keys: int) -> bool:
+    return not q.is_cpu or q.numel() * keys >= (2**23 if torch.is_grad_enabled() else 2**25)
+
+
+def swapped_stem(pixels: int) -> bool:
+    """Whether a max-pool gains enough from channels_last for the copies there and back."""
+    return pixels >= 2**14
 
 
 def swapped_layout(conv: nn.Conv2d) -> bool:

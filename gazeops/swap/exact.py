@@ -47,7 +47,7 @@ class _OurAttention(TorchFunctionMode):
         kwargs = kwargs or {}
         if function is _SDPA:
             q, k, v, mask, scale, is_plain = sdpa_arguments(*args, **kwargs)
-            if is_plain and fits(q, k, v, mask) and pays(rules.swapped_attention(q)):
+            if is_plain and fits(q, k, v, mask) and pays(rules.swapped_attention(q, k.shape[2])):
                 note_use()
                 return with_strides_of_sdpa(attention(q, k, v, scale, attn_mask=mask), q, k, v, mask)
         return function(*args, **kwargs)

@@ -70,6 +70,9 @@ def _fused_class(original: Any) -> Any:
         key = None if swap.programs else key
         return swap.idle.watch(key, swap.otherwise, self, proven_forward, *args, **kwargs)
 
+    # torch.compile caches by code object, and gives up on one that has too many variants.
+    forward.__code__ = forward.__code__.replace()
+
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         if type(self) is fused:
             self.__class__ = original  # `type(layer)(...)` makes a new layer, which nothing has proven

@@ -37,6 +37,8 @@ class IdleCalls:
         """What the rules go by. None where a call is not to be remembered."""
         if torch.compiler.is_dynamo_compiling() or current_backend() != "auto":
             return None
+        if compat.hooks_saved_tensors():  # a graph and the layer's own forward differ in their order
+            return None
         tensors = [
             (x.shape, x.stride(), x.dtype, x.is_cpu, x.requires_grad)
             for x in (*args, *kwargs.values())

@@ -9,6 +9,7 @@ from torch import nn
 from gazeops.swap.fused_class import install, remove
 from gazeops.swap.report import Report
 from gazeops.swap.survey import Swap, apart, survey
+from gazeops.swap.tracing import first_line
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -45,11 +46,16 @@ class _Walk:
 
     def settle(self, layer: nn.Module, verdict: Swap | str | None) -> None:
         self.verdicts[layer] = verdict
-        if isinstance(verdict, Swap):
+        if not isinstance(verdict, Swap):
+            return
+        try:
             install(verdict, layer)
-            for program in verdict.programs:
-                values = program.reads.repeat(layer, in_any_mode=True) or ()
-                self.called |= {value for value in values if isinstance(value, nn.Conv2d)}
+        except Exception as error:  # from the class's own __init_subclass__ or metaclass
+            self.verdicts[layer] = f"its class allows no subclass: {first_line(error)}"
+            return
+        for program in verdict.programs:
+            values = program.reads.repeat(layer, in_any_mode=True) or ()
+            self.called |= {value for value in values if isinstance(value, nn.Conv2d)}
 
     def run(self, model: nn.Module) -> None:
         self.visit(model, None)

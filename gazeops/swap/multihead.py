@@ -63,7 +63,7 @@ def multihead_attention(
     inputs = [query, key, value]
     if need_weights or is_causal or layer.bias_k is not None or layer.add_zero_attn:
         return None
-    if not all(is_ordinary(x) and x.dim() == 3 for x in inputs) or not pays(rules.swapped_attention(query)):
+    if not all(is_ordinary(x) and x.dim() == 3 for x in inputs):
         return None
     if layer.training:
         if layer.dropout > 0:
@@ -73,6 +73,8 @@ def multihead_attention(
     if not layer.batch_first:
         inputs = [x.transpose(0, 1) for x in inputs]
     (batch, queries, _), keys = inputs[0].shape, inputs[1].shape[1]
+    if not pays(rules.swapped_attention(query, keys)):
+        return None
     terms = _bias(key_padding_mask, attn_mask, (batch, layer.num_heads, queries, keys), query)
     if terms is None:
         return None

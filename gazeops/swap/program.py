@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gazeops.compat import is_fake
 from gazeops.ops.convolution import relayout
 from gazeops.swap.idle import note_use
 from gazeops.swap.rewrites.formats import as_nchw, format_of_map, is_nchw_weight
@@ -28,7 +29,7 @@ class Program:
         if len(given) != len(self.tensors):
             return None
         tensors = [given.get(name) for name in self.tensors]
-        if not all(isinstance(x, Tensor) for x in tensors):
+        if not all(type(x) is Tensor or is_fake(x) for x in tensors):
             return None
         if self.rank is not None and given[self.tensors[0]].dim() != self.rank:
             return None

@@ -16,7 +16,7 @@ from gazeops.swap.idle import IdleCalls
 from gazeops.swap.program import Program
 from gazeops.swap.proof import prove
 from gazeops.swap.rewrites import trunks
-from gazeops.swap.tracing import own_class
+from gazeops.swap.tracing import first_line, own_class
 
 Result = TypeVar("Result")
 _SDPA_NAMES = {"scaled_dot_product_attention", "ALL_ATTENTION_FUNCTIONS"}  # the second is Hugging Face's
@@ -99,6 +99,13 @@ def _looks_known(layer: nn.Module, names: set[str]) -> bool:
 
 def survey(layer: nn.Module, parent: nn.Module | None = None) -> Swap | str | None:
     """A swap; or the reason to leave a layer that looks like one of our kinds; or None for any other."""
+    try:
+        return _survey(layer, parent)
+    except Exception as error:  # a module may be anything: lazy, sharded, or a wrapper
+        return f"it cannot be examined: {first_line(error)}"
+
+
+def _survey(layer: nn.Module, parent: nn.Module | None) -> Swap | str | None:
     kind = own_class(layer)
     if isinstance(layer, torch.jit.ScriptModule):
         return "it is compiled TorchScript"

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 import gazeops
+from gazeops.accuracy import check_tensor
 from gazeops.benchmarks.originals import CrissCross
 
 FORMATS = (torch.contiguous_format, torch.channels_last)
@@ -52,6 +53,11 @@ class Untraceable(nn.Module):
         return nn.functional.scaled_dot_product_attention(q, k, v, **options)
 
 
+def drawn(*shape):
+    """Random numbers that do not depend on which tests were collected before."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
 def trained(layer):
     """With no parameter left at a starting value that hides part of the layer."""
     torch.manual_seed(0)
@@ -95,6 +101,14 @@ def assert_same_step(found, expected, *args, **kwargs):
     )
     assert found_strides == strides
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+def assert_keeps_the_error_rule(found, expected, x):
+    exact = step(copy.deepcopy(expected).double(), x.double())
+    found, plain = step(found, x), step(expected, x)
+    size = max(value.abs().max().item() for value in exact[1:])
+    for i in range(1, 3 + len(list(expected.parameters()))):
+        check_tensor(f"result {i}", found[i], plain[i], exact[i], i > 1, size)
 
 
 def backward_ops(model, x, *args, **kwargs):

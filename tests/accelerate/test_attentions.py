@@ -17,11 +17,12 @@ from tests.accelerate.helpers import (
     accelerated,
     assert_same_step,
     backward_ops,
+    drawn,
     runs_our_ops,
     swapped_and_original,
 )
 
-PHOTO, TOKENS = torch.randn(2, 3, 32, 32), torch.randn(2, 13, 32)
+PHOTO, TOKENS = drawn(2, 3, 32, 32), drawn(2, 13, 32)
 
 
 def hugging_face(name, **options):
@@ -139,7 +140,7 @@ def test_calls_of_sdpa_in_code_that_has_no_proof():
         assert runs_our_ops(pair[0], TOKENS, **options) == any(options is each for each in covered)
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(4)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
 def test_the_result_has_the_strides_that_sdpa_gives(order):
     class Plain(nn.Module):
         def forward(self, x):

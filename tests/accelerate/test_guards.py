@@ -17,11 +17,12 @@ from tests.accelerate.helpers import (
     accelerated,
     assert_same_step,
     backward_ops,
+    drawn,
     runs_our_ops,
     swapped_and_original,
 )
 
-MAP, TOKENS = torch.randn(2, 16, 9, 11), torch.randn(2, 13, 32)
+MAP, TOKENS = drawn(2, 16, 9, 11), drawn(2, 13, 32)
 FACTOR, SETTINGS, LOG, TABLE = 1, types.SimpleNamespace(factor=1), [], {"factor": 1}
 
 
@@ -72,6 +73,7 @@ CHANGES = {
     "child's setting": (lambda s, y: y, on_each(lambda s: setattr(s.softmax, "dim", 1))),
     "child's forward": (lambda s, y: s.child(y), setting(nn.Identity, "forward", lambda s, y: -y)),
     "hook": (lambda s, y: y, on_each(lambda s: s.softmax.register_forward_hook(lambda *a: a[2].square()))),
+    "compiled child": (lambda s, y: y, on_each(lambda s: s.softmax.compile(backend="eager"))),
     "pruned": (lambda s, y: y, on_each(lambda s: prune.l1_unstructured(s.key_conv, "weight", 0.5))),
     "parametrised": (lambda s, y: y, on_each(lambda s: parametrizations.weight_norm(s.key_conv))),
     "global of a helper": (lambda s, y: helper(y), setting(HERE, "FACTOR", 2)),
@@ -131,6 +133,10 @@ def catches(self, y):
         (lambda s, y: s.factors.append(1) or y, "changes a list"),
         (lambda s, y: y if y.dtype is torch.float32 else -y, "`is`"),
         (lambda s, y: y if y.dtype == torch.float32 else -y, "branches"),
+        (lambda s, y: y if y.device.type == "cpu" else -y, "branches"),
+        (lambda s, y: -y if y.dtype.is_floating_point else y, "branches"),
+        (lambda s, y: y if isinstance(s.gamma, torch.Tensor) else -y, "type"),
+        (lambda s, y: y if hasattr(s.child(y), "shape") else -y, "type"),
         (lambda s, y: y if f"{y.device}" == "cpu" else -y, "text"),
         (lambda s, y: y if isinstance(s.child(y), tuple) else -y, "type"),
         (lambda s, y: y if s.gamma.grad is None else -y, "`grad`"),
@@ -157,6 +163,16 @@ def test_layers_of_one_class_are_judged_apart():
     pair = swapped_and_original(nn.Sequential(first, second))
     assert backward_ops(pair[0], MAP).count("_CrissCrossAttention") == 2
     assert_same_step(*pair, MAP)
+
+
+def test_odd_modules_are_left_and_the_rest_is_swapped():
+    class Final(CrissCross):
+        def __init_subclass__(cls):
+            raise TypeError("final")
+
+    report = accelerated(nn.Sequential(Final(16), nn.Sequential(nn.LazyConv2d(16, 1)), CrissCross(16)))
+    assert list(report.swapped) == ["2"]
+    assert report.left["0"] == "its class allows no subclass: final"
 
 
 def test_a_new_layer_of_a_swapped_ones_type_is_plain():

@@ -10,9 +10,16 @@ from timm.layers import coord_attn
 from torch import nn
 
 from gazeops.benchmarks.originals import CoordAtt, CrissCross, SPBlock
-from tests.accelerate.helpers import FORMATS, accelerated, assert_same_step, backward_ops, trained
+from tests.accelerate.helpers import (
+    accelerated,
+    assert_keeps_the_error_rule,
+    assert_same_step,
+    backward_ops,
+    drawn,
+    trained,
+)
 
-MAPS = torch.randn(2, 16, 9, 11), 30 * torch.randn(1, 16, 7, 7), torch.randn(1, 16, 201, 3)
+MAP, LARGE_VALUES, TALL = drawn(2, 16, 9, 11), 30 * drawn(1, 16, 7, 7), drawn(1, 16, 201, 3)
 
 
 def criss_cross_with(forward):
@@ -133,8 +140,9 @@ def test_a_layer_on_maps(name):
         assert type(layer) is type(original)
     else:
         assert not left
-    for x, layout, training in zip(MAPS, (*FORMATS, FORMATS[1]), (True, False, True), strict=True):
-        assert_same_step(layer.train(training), original.train(training), x.contiguous(memory_format=layout))
+    assert_keeps_the_error_rule(layer.eval(), original.eval(), LARGE_VALUES)
+    assert_same_step(layer.train(), original.train(), MAP)
+    assert_same_step(layer, original, TALL.contiguous(memory_format=torch.channels_last))
 
 
 class Attention(nn.Module):

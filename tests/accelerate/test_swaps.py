@@ -23,12 +23,13 @@ from tests.accelerate.helpers import (
     Untraceable,
     accelerated,
     assert_same_step,
+    drawn,
     runs_our_ops,
     swapped_and_original,
     trained,
 )
 
-MAP, TOKENS = torch.randn(2, 16, 9, 11), torch.randn(2, 13, 32)
+MAP, TOKENS = drawn(2, 16, 9, 11), drawn(2, 13, 32)
 
 
 def unfused_vit():
@@ -123,6 +124,33 @@ def test_copies_and_pickles_are_swapped_and_independent(pair):
     for twin in twins:
         assert_same_step(twin, copy.deepcopy(original), x)
         assert runs_our_ops(twin, x)
+
+
+def centre_on_the_gpu(lines, height):
+    return -torch.diag(torch.tensor(float("inf")).cuda().repeat(height), 0).unsqueeze(0).repeat(lines, 1, 1)
+
+
+class OnlyOnGpu(CrissCross):
+    """As CCNet's own code, it makes its mask with .cuda(), by a function that is an attribute."""
+
+    def attend(self, x):
+        b, _, h, w = x.size()
+        q, k, v = self.query_conv(x), self.key_conv(x), self.value_conv(x)
+        columns = [m.permute(0, 3, 1, 2).contiguous().view(b * w, -1, h) for m in (q, k, v)]
+        column = torch.bmm(columns[0].permute(0, 2, 1), columns[1]) + self.centre(b * w, h)
+        row = torch.einsum("bcyx,bcyz->byxz", q, k)
+        weights = self.softmax(torch.cat([column.view(b, w, h, h).permute(0, 2, 1, 3), row], 3))
+        column = torch.bmm(columns[2], weights[:, :, :, 0:h].permute(0, 2, 3, 1).reshape(b * w, h, h))
+        row = torch.einsum("byxz,bcyz->bcyx", weights[:, :, :, h : h + w], v)
+        return column.view(b, w, -1, h).permute(0, 2, 3, 1) + row
+
+
+def test_a_layer_that_calls_cuda_is_proven_without_a_gpu():
+    layer, original = OnlyOnGpu(16), trained(CrissCross(16))
+    layer.centre = centre_on_the_gpu
+    layer.load_state_dict(original.state_dict())
+    assert accelerated(layer).swapped
+    assert_same_step(layer, original, MAP)
 
 
 def test_restore_undoes_it(pair):

@@ -9,15 +9,25 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import gazeops
 from gazeops import extension
-from gazeops.accuracy import check_tensor
 from gazeops.benchmarks import segmenters
 from gazeops.benchmarks.originals import StripPooling, conv_norm
-from tests.accelerate.helpers import FORMATS, accelerated, assert_same_step, backward_ops, runs_our_ops, step
+from gazeops.swap.tracing import Reads
+from tests.accelerate.helpers import (
+    FORMATS,
+    accelerated,
+    assert_keeps_the_error_rule,
+    assert_same_step,
+    backward_ops,
+    drawn,
+    runs_our_ops,
+    step,
+)
 
-MAP = torch.randn(2, 64, 6, 7, generator=torch.Generator().manual_seed(0))
+MAP = drawn(2, 64, 6, 7)
 
 
 def shortcut(outs, stride):
@@ -90,10 +100,7 @@ def test_a_block_in_every_mix_of_formats(name):
 @pytest.mark.parametrize("layout", FORMATS)
 def test_a_block_keeps_the_error_rule(layout):
     block, original = seeded(BLOCKS["timm dilated"][0])
-    exact = step(copy.deepcopy(original).double(), MAP.double())
-    found, plain = (step(each, MAP.contiguous(memory_format=layout)) for each in (block, original))
-    for i in range(1, 3 + len(list(block.parameters()))):
-        check_tensor(f"result {i}", found[i], plain[i], exact[i], i > 1, 1.0)
+    assert_keeps_the_error_rule(block, original, MAP.contiguous(memory_format=layout))
 
 
 def test_an_nchw_stage_converts_only_at_its_ends_and_hooks_see_nchw():
@@ -175,6 +182,29 @@ def test_auto_leaves_small_maps_to_pytorch():
     with gazeops.use_backend("auto"):
         assert not runs_our_ops(block, MAP)
         assert runs_our_ops(block, torch.randn(2, 64, 32, 32)) == (extension.instruction_set != "baseline")
+
+
+def test_a_call_that_ran_none_of_our_ops_is_not_checked_again(monkeypatch):
+    block, original = seeded(lambda: conv_norm(64, 64, (3, 3)))
+    checks, repeat = [], Reads.repeat
+    monkeypatch.setattr(Reads, "repeat", lambda *args: checks.append(1) or repeat(*args))
+    with gazeops.use_backend("auto"):
+        for _ in range(3):
+            assert_same_step(block, original, MAP)
+    assert len(checks) == 1
+    assert runs_our_ops(block, MAP)
+
+
+@pytest.mark.parametrize("backend", ["auto", "native"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(backend, reentrant):
+    # The two branches save tensors of one shape, so a repetition in another order would go unnoticed.
+    block, original = seeded(lambda: torchvision.models.resnet.BasicBlock(64, 64, 1, shortcut(64, 1)))
+    with gazeops.use_backend(backend):
+        for each in (block, original) * 2:
+            checkpoint(each, MAP.clone().requires_grad_(), use_reentrant=reentrant).square().sum().backward()
+    found, expected = ([p.grad for p in each.parameters()] for each in (block, original))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
 def test_an_input_that_is_written_to_is_not_copied():

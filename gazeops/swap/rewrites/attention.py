@@ -36,7 +36,7 @@ def _attend(tensors: Any, scale: float | None, mask: Tensor | None) -> Tensor:
 
 def _called(tensors: Any, mask: Any, scale: Any, merged: bool) -> Tensor | None:
     q, k, v = _unpacked(tensors)
-    if not (fits(q, k, v, mask) and pays(rules.swapped_attention(q))):
+    if not (fits(q, k, v, mask) and pays(rules.swapped_attention(q, k.shape[-2]))):
         return None
     out = _attend(tensors, scale, mask)
     return out if merged else with_strides_of_sdpa(out, q, k, v, mask)
@@ -74,7 +74,7 @@ def _written_out(tensors: Any, steps: list[Step], axis: int, merged: bool) -> Te
     q, k, v = _unpacked(tensors)
     if not all(is_ordinary(x) and x.dim() == q.dim() for x in (q, k, v)) or q.dim() not in (3, 4):
         return None
-    if axis not in (-1, q.dim() - 1) or not pays(rules.swapped_attention(q)):
+    if axis not in (-1, q.dim() - 1) or not pays(rules.swapped_attention(q, k.shape[-2])):
         return None
     if (found := _scale_and_bias(steps, q, (*q.shape[:-1], k.shape[-2]))) is None:
         return None

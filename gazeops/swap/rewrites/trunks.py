@@ -69,6 +69,8 @@ def _stem(x: Tensor, conv: Any, norm: Any, pooling: Any) -> Tensor | None:
     converts = layout == torch.contiguous_format
     if layout is None or (converts and not (is_nchw_weight(conv.weight) and kernel_serves(x))):
         return None
+    if converts and not pays(rules.swapped_stem(x.numel() // x.shape[1])):
+        return None
     x = relayout(x, True) if converts else x
     out = _unit(x, conv, norm, None, True)
     if out is None:

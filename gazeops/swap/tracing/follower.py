@@ -39,7 +39,7 @@ _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 @functools.cache
-def _harmless() -> set[int]:
+def _harmless() -> dict[int, Any]:
     """Functions whose result depends on their arguments alone, or that the trace records."""
     listed = torch.overrides.get_overridable_functions()
     functions = [
@@ -50,7 +50,7 @@ def _harmless() -> set[int]:
         *vars(math).values(),
         *(operator.index, operator.add, operator.mul, torch.jit.is_scripting, torch.jit.is_tracing, Tensor),
     ]
-    return {id(function) for function in functions if _is_native(function)}
+    return {id(function): function for function in functions if _is_native(function)}
 
 
 def _is_native(value: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gazeops.compat import has_hooks
+from gazeops.compat import has_hooks, is_compiled
 
 MISSING = object()
 _SCALARS = (type(None), bool, int, float, str, type(...), torch.dtype, torch.device, torch.memory_format)
@@ -15,6 +15,10 @@ _SCALARS = (type(None), bool, int, float, str, type(...), torch.dtype, torch.dev
 
 class Unprovable(Exception):
     """The reason why a layer is left as it is."""
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def own_class(module: nn.Module) -> Any:
@@ -53,7 +57,8 @@ def has_class(value: Any, expected: type) -> bool:
 
 def runs_only(module: Any, forward: Any) -> bool:
     """Whether calling the module comes down to this function."""
-    return own_class(module).forward is forward and "forward" not in module.__dict__ and not has_hooks(module)
+    is_own = own_class(module).forward is forward and "forward" not in module.__dict__
+    return is_own and not (has_hooks(module) or is_compiled(module))
 
 
 class Read(NamedTuple):

@@ -22,7 +22,28 @@ BRANCHES = "its code branches on a size or a value"
 _PROPERTIES = {"shape", "dtype", "device", "T", "mT", "data", "is_cuda", "requires_grad", "values", "indices"}
 
 
-class Symbol:
+class _Valueless:
+    def __bool__(self) -> NoReturn:
+        raise Unprovable(BRANCHES)
+
+    def __hash__(self) -> NoReturn:
+        raise Unprovable(BRANCHES)
+
+    def __eq__(self, other: object) -> Any:
+        raise Unprovable(BRANCHES)
+
+
+class _Method(_Valueless):
+    """Some names are a tensor's method but a plain value of another thing, as in `x.device.type`."""
+
+    def __init__(self, owner: "Symbol", name: str) -> None:
+        self.owner, self.name = owner, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.owner.trace.record(self.name, self.owner, *args, **kwargs)
+
+
+class Symbol(_Valueless):
     def __init__(self, trace: "Trace", node: Node) -> None:
         self.trace, self.node = trace, node
 
@@ -35,11 +56,15 @@ class Symbol:
     def __class__(self) -> type:
         if "isinstance" not in self.trace.follower.names_in_line(sys._getframe(1)):
             return Symbol  # torch asks too, while it sorts a call's arguments
-        if self.node.op != "placeholder":
+        if self.node not in self.trace.inputs:
             raise Unprovable("its code asks for the type of a result")
         return Tensor
 
     def __getattr__(self, name: str) -> Any:
+        if {"hasattr", "getattr"} & set(self.trace.follower.names_in_line(sys._getframe(1))) and name[
+            :2
+        ] != "__":
+            raise Unprovable("its code asks for the type of a result")
         if name.startswith("_"):
             raise AttributeError(name)
         if name == "ndim":
@@ -48,7 +73,7 @@ class Symbol:
             return self.trace.record(getattr, self, name)
         if not callable(getattr(Tensor, name, None)):
             raise Unprovable(f"it reads `{name}` of a tensor")
-        return lambda *args, **kwargs: self.trace.record(name, self, *args, **kwargs)
+        return _Method(self, name)
 
     def dim(self) -> Any:
         return self.trace.rank(self.node) or self.trace.record("dim", self)
@@ -69,12 +94,6 @@ class Symbol:
 
     def __getitem__(self, index: Any) -> Any:
         return self.trace.record(operator.getitem, self, index)
-
-    def __bool__(self) -> NoReturn:
-        raise Unprovable(BRANCHES)
-
-    def __hash__(self) -> NoReturn:
-        raise Unprovable(BRANCHES)
 
     def __repr__(self) -> str:
         if self.trace.follower.follows(sys._getframe(1)):

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from gazeops.swap import graphs
 from gazeops.swap.graphs import argument, name_of
 from gazeops.swap.tracing.follower import Follower
-from gazeops.swap.tracing.reads import Reads, Unprovable, is_constant, own_class, runs_only
+from gazeops.swap.tracing.reads import Reads, Unprovable, first_line, is_constant, own_class, runs_only
 from gazeops.swap.tracing.stand_in import StandIn
 from gazeops.swap.tracing.symbol import Symbol
 
@@ -144,7 +144,7 @@ def trace(
     except Exception as error:  # the user's code, on values that it does not expect
         if isinstance(error, TypeError) and "Symbol" in str(error):
             raise Unprovable("it turns a size or a value into a plain number") from error
-        raise Unprovable(f"its trace fails: {str(error).strip().partition(chr(10))[0]}") from error
+        raise Unprovable(f"its trace fails: {first_line(error)}") from error
     if any(original != lent for original, lent in found.lent):
         raise Unprovable("it changes a list or a dict of its own")
     found.graph.output(found.as_nodes(result))
