@@ -15,12 +15,10 @@ from torch.overrides import TorchFunctionMode
 from gazeops.nn.trunk import fused_convolution
 from gazeops.ops.attention import attention
 from gazeops.ops.convolution import relayout
-from gazeops.select import rules
 from gazeops.swap.idle import note_use
 from gazeops.swap.multihead import multihead_attention
 from gazeops.swap.rewrites.formats import as_nchw, format_of_map
-from gazeops.swap.rewrites.sdpa import fits, sdpa_arguments, with_strides_of_sdpa
-from gazeops.swap.rewrites.sites import pays
+from gazeops.swap.rewrites.sdpa import beats_sdpa, sdpa_arguments, with_strides_of_sdpa
 from gazeops.swap.rewrites.trunks import convolution_pays
 
 Forward = Callable[..., Any]
@@ -47,7 +45,7 @@ class _OurAttention(TorchFunctionMode):
         kwargs = kwargs or {}
         if function is _SDPA:
             q, k, v, mask, scale, is_plain = sdpa_arguments(*args, **kwargs)
-            if is_plain and fits(q, k, v, mask) and pays(rules.swapped_attention(q, k.shape[2])):
+            if is_plain and beats_sdpa(q, k, v, mask):
                 note_use()
                 return with_strides_of_sdpa(attention(q, k, v, scale, attn_mask=mask), q, k, v, mask)
         return function(*args, **kwargs)

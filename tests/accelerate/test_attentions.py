@@ -135,6 +135,7 @@ def test_calls_of_sdpa_in_code_that_has_no_proof():
     pair = swapped_and_original(Untraceable())
     mask = torch.randn(13, 7)
     covered = [{}, {"scale": 0.7}, {"attn_mask": mask > -1}, {"attn_mask": mask.requires_grad_()}]
+    covered.append({"attn_mask": torch.randn(2, 13, 7)})
     for options in [*covered, {"is_causal": True}, {"dropout_p": 0.5}]:
         assert_same_step(*pair, TOKENS, **options)
         assert runs_our_ops(pair[0], TOKENS, **options) == any(options is each for each in covered)

@@ -12,7 +12,7 @@ from gazeops.ops.tensors import autocast_dtype
 from gazeops.select import rules
 from gazeops.swap import graphs
 from gazeops.swap.graphs import argument, name_of, only_user, operands
-from gazeops.swap.rewrites.sdpa import fits, sdpa_arguments, with_strides_of_sdpa
+from gazeops.swap.rewrites.sdpa import beats_sdpa, fits, sdpa_arguments, with_strides_of_sdpa
 from gazeops.swap.rewrites.sites import between, is_ordinary, pays, replace
 from gazeops.swap.tracing import Unprovable
 
@@ -36,7 +36,7 @@ def _attend(tensors: Any, scale: float | None, mask: Tensor | None) -> Tensor:
 
 def _called(tensors: Any, mask: Any, scale: Any, merged: bool) -> Tensor | None:
     q, k, v = _unpacked(tensors)
-    if not (fits(q, k, v, mask) and pays(rules.swapped_attention(q, k.shape[-2]))):
+    if not beats_sdpa(q, k, v, mask):
         return None
     out = _attend(tensors, scale, mask)
     return out if merged else with_strides_of_sdpa(out, q, k, v, mask)

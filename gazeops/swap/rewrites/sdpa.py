@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from gazeops.ops.tensors import autocast_dtype
-from gazeops.swap.rewrites.sites import is_ordinary
+from gazeops.select import rules
+from gazeops.swap.rewrites.sites import is_ordinary, pays
 
 
 def sdpa_arguments(
@@ -42,12 +43,23 @@ def fits(q: Any, k: Any, v: Any, mask: Any) -> bool:
     )
 
 
+def beats_sdpa(q: Any, k: Any, v: Any, mask: Any) -> bool:
+    """Whether our op fits, and would not just hand the call back to SDPA."""
+    if not (fits(q, k, v, mask) and pays(rules.swapped_attention(q, k.shape[2]))):
+        return False
+    (batch, heads, queries, width), (_, _, keys, v_width) = q.shape, v.shape
+    dtype = autocast_dtype(q) or q.dtype
+    return pays(
+        not (q.is_cpu and rules.attention(dtype, batch * heads, queries, keys, width + v_width, mask))
+    )
+
+
 def with_strides_of_sdpa(out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     """torch's fused kernels order the result's axes as q's. Its plain formula gives a contiguous result."""
     is_fused = all(x.stride(3) == 1 for x in (q, k, v))
     if q.is_cpu:
-        learns_mask = mask is not None and mask.requires_grad
-        is_fused = is_fused and q.shape[3] == v.shape[3] and not learns_mask
+        takes_mask = mask is None or not (mask.requires_grad or mask.dim() == 3)
+        is_fused = is_fused and q.shape[3] == v.shape[3] and takes_mask
     if not is_fused:
         return out.clone(memory_format=torch.contiguous_format)  # also free to be overwritten
     if q.is_cuda and out.dtype == torch.float32:  # only the memory-efficient kernel takes that
