@@ -7,8 +7,8 @@ demo: .venv/.installed
 	$(BIN)/gazeops demo
 
 test: .venv/.installed .venv/.test-tools
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
+	$(BIN)/ruff check --extend-exclude build .
+	$(BIN)/ruff format --check --exclude build .
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n auto --dist loadgroup
 
 $(BIN)/pip:

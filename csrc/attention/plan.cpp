@@ -14,6 +14,13 @@ int64_t work_per_line(int64_t queries, int64_t keys, int64_t channels) {
 // The size of the fewest equal pieces, of at most `most`, that make up `size`.
 int64_t evenly(int64_t size, int64_t most) { return ceil_div(size, ceil_div(size, most)); }
 
+// Into how many parts to cut each of some equal groups. Three long heads on two threads would idle one of them a third of
+// the time, and six halves do not.
+int64_t parts_to_fill(int64_t threads, int64_t groups, int64_t queries) {
+  const bool uneven = queries >= 128 && 6 * round_up(groups, threads) > 7 * groups;
+  return uneven && 2 * groups > threads ? std::min<int64_t>(threads / std::gcd(threads, groups), 4) : threads / groups;
+}
+
 }  // namespace
 
 bool Plan::crosses(int64_t samples, int64_t height, int64_t width, int64_t channels) {
@@ -41,7 +48,7 @@ Plan::Plan(Range samples, int64_t queries, int64_t keys, int64_t widest, std::in
   groups = ceil_div(all_lines, lines);
   work = lines * work_per_line(queries, keys, widest);
   const int64_t most_parts = crossed ? 1 : std::min(ceil_div(queries, kBand), ceil_div(work, kSmallWork));
-  parts = std::clamp<int64_t>(threads / (samples.count * groups), 1, most_parts);
+  parts = std::clamp<int64_t>(parts_to_fill(threads, samples.count * groups, queries), 1, most_parts);
   work /= parts;
 
   // Weights that are no larger than a line's values are held whole.

@@ -22,15 +22,17 @@ def attention(
 ) -> str | None:
     """`widths` is that of the keys plus that of the values."""
     # SDPA is at its best in float32, unless a mask's gradient takes it off its fused kernel.
-    is_close_race = dtype == torch.float32 and (mask is None or not mask.requires_grad)
-    least_work = 750_000
-    if is_close_race:
-        least_work = 2_000_000 if extension.instruction_set == "avx512" else 10_000_000
+    trains_mask = mask is not None and mask.requires_grad
+    is_close_race = dtype == torch.float32 and not trains_mask
+    least_work = 750_000 if trains_mask else 2_000_000
+    if is_close_race and extension.instruction_set != "avx512":
+        least_work = 10_000_000
     if sequences * (queries + 16) * (keys + 16) * widths < least_work * _threads():
         return _PYTHON_DECIDES
     if dtype == torch.float32 and extension.instruction_set == "baseline":
         return "PyTorch has matrix products tuned for this CPU"
-    if is_close_race and (widths > 256 or keys > min(max(128, 4 * queries), 4096)):
+    has_many_keys = keys > min(max(128, 4 * queries), 4096)
+    if (dtype == torch.float32 and widths > 256) or (is_close_race and has_many_keys):
         return "SDPA's blocks suit wide heads, and many keys for each query"
     if is_close_race and (keys == 1 or (keys < 12 and 8 < queries < 16)):
         return "with so few keys the kernel sums in float64, here on vectors that are half empty"

@@ -24,6 +24,7 @@ MAPS = {
 HEADS = {
     "several slices": (1, 2, 70, 71, 80, 144),
     "blocks of queries": (1, 1, 301, 403, 32, 72),
+    "heads that do not divide among three threads": (2, 2, 130, 70, 24, 16),
     "many short heads": (2, 19, 9, 13, 24, 16),
     "thin products in several slices": (1, 2, 3, 40, 136, 8),
 }
