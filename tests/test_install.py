@@ -22,6 +22,7 @@ FULL = LEAN | {"GAZEOPS_CUDA": "1"}
 SMALLEST = LEAN | {"GAZEOPS_CUDA": "0", "GAZEOPS_AVX": "0"}
 
 UNDER_THE_OLDEST = ["tests/ops", "tests/select/test_trial.py", "tests/test_compat.py"]
+UNDER_THE_OLDEST += ["tests/accelerate/test_compiled.py"]
 
 USE_THE_KERNELS = """
 import sys, torch, gazeops

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gazeops.nn.trunk import fused_convolution
@@ -48,6 +48,8 @@ class _OurAttention(TorchFunctionMode):
             if is_plain and beats_sdpa(q, k, v, mask):
                 note_use()
                 return with_strides_of_sdpa(attention(q, k, v, scale, attn_mask=mask), q, k, v, mask)
+        if torch.compiler.is_dynamo_compiling() and function is Tensor.unflatten:
+            function = torch.unflatten  # torch 2.10's compiler cannot follow the method from inside a mode
         return function(*args, **kwargs)
 
 

@@ -39,6 +39,22 @@ class MmcvCrissCross(CrissCross):
         return (self.gamma(self.attend(x)) + x).contiguous()
 
 
+class Attention(nn.Module):
+    def __init__(self, scores=None, weights=None):
+        super().__init__()
+        self.qkv, self.proj, self.scores, self.weights = nn.Linear(32, 96), nn.Linear(32, 32), scores, weights
+
+    def attend(self, x):
+        q, k, v = self.qkv(x).unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        scores = q @ k.mT * 0.25
+        weights = (self.scores(scores) if self.scores else scores).softmax(-1)
+        weights = self.weights(weights) if self.weights else weights
+        return self.proj((weights @ v).transpose(1, 2).flatten(2))
+
+    def forward(self, x):
+        return self.attend(x)
+
+
 class Untraceable(nn.Module):
     """Attention whose code branches on a size."""
 

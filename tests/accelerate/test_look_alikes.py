@@ -11,6 +11,7 @@ from torch import nn
 
 from gazeops.benchmarks.originals import CoordAtt, CrissCross, SPBlock
 from tests.accelerate.helpers import (
+    Attention,
     accelerated,
     assert_keeps_the_error_rule,
     assert_same_step,
@@ -143,22 +144,6 @@ def test_a_layer_on_maps(name):
     assert_keeps_the_error_rule(layer.eval(), original.eval(), LARGE_VALUES)
     assert_same_step(layer.train(), original.train(), MAP)
     assert_same_step(layer, original, TALL.contiguous(memory_format=torch.channels_last))
-
-
-class Attention(nn.Module):
-    def __init__(self, scores=None, weights=None):
-        super().__init__()
-        self.qkv, self.proj, self.scores, self.weights = nn.Linear(32, 96), nn.Linear(32, 32), scores, weights
-
-    def attend(self, x):
-        q, k, v = self.qkv(x).unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4)
-        scores = q @ k.mT * 0.25
-        weights = (self.scores(scores) if self.scores else scores).softmax(-1)
-        weights = self.weights(weights) if self.weights else weights
-        return self.proj((weights @ v).transpose(1, 2).flatten(2))
-
-    def forward(self, x):
-        return self.attend(x)
 
 
 class Chunks(Attention):

@@ -20,12 +20,10 @@ from gazeops.swap import fused_class
 from tests.accelerate.helpers import (
     FORMATS,
     MmcvCrissCross,
-    Untraceable,
     accelerated,
     assert_same_step,
     drawn,
     runs_our_ops,
-    swapped_and_original,
     trained,
 )
 
@@ -259,27 +257,6 @@ def test_torchs_tools_still_take_the_model(convert):
         expected = model(x)
         assert accelerated(model).swapped
         torch.testing.assert_close(convert(model, x)(x), expected)
-
-
-def test_compiling_keeps_the_swap():
-    def backend(graph, inputs):
-        targets.extend(str(node.target) for node in graph.graph.nodes)
-        return graph
-
-    block = torchvision.models.resnet.BasicBlock(64, 64), torch.randn(2, 64, 5, 6), "convolution"
-    for layer, x, op in (
-        (layers.Attention(32, 2), TOKENS, "packed_attention"),
-        (nn.TransformerEncoderLayer(32, 2, 8, 0.0), TOKENS, "packed_attention"),
-        (Untraceable(), TOKENS, "attention"),
-        (CrissCross(16), MAP, "criss_cross_attention"),
-        (CoordAtt(16), MAP, "linked_strip_gate"),
-        block,
-    ):
-        targets = []
-        layer, original = swapped_and_original(layer)
-        torch.compiler.reset()
-        assert_same_step(torch.compile(layer, backend=backend, fullgraph=True), original, x)
-        assert f"gazeops.{op}.default" in targets
 
 
 def test_models_with_nothing_to_swap():

@@ -121,7 +121,7 @@ def _is_merged(out: Node) -> bool:
         return False
     if name_of(only_user(moved)) not in ("reshape", "flatten", "contiguous"):
         return False
-    output = next(reversed(out.graph.nodes))
+    output = out.graph.output_node()
     changed = [*map(graphs.written_by, between(out, output)), *map(graphs.memory_of, output.all_input_nodes)]
     return not any(out in memory for memory in changed)
 
