@@ -71,7 +71,7 @@ def _fused_class(original: Any) -> Any:
         return swap.idle.watch(key, swap.otherwise, self, proven_forward, *args, **kwargs)
 
     # torch.compile caches by code object, and gives up on one that has too many variants.
-    forward.__code__ = forward.__code__.replace()
+    forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         if type(self) is fused:
