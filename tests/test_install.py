@@ -1,5 +1,6 @@
 """Installs the package the ways that users do, with build isolation, and runs it away from the checkout."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -115,7 +116,10 @@ def wheel(checkout, tmp_path_factory):
     """Built by pip from the sdist, with the CUDA kernels if there is an nvcc."""
     folder = tmp_path_factory.mktemp("dist")
     run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", folder, cwd=checkout)
-    run(sys.executable, "-m", "pip", "wheel", *folder.glob("*.tar.gz"), cwd=folder, env=FULL)
+    # With the headers of the torch under test, ccache has the objects. The git install takes the newest.
+    (folder / "torch.txt").write_text(f"torch<={importlib.metadata.version('torch').partition('+')[0]}")
+    env = FULL | {"PIP_BUILD_CONSTRAINT": str(folder / "torch.txt")}
+    run(sys.executable, "-m", "pip", "wheel", *folder.glob("*.tar.gz"), cwd=folder, env=env)
     return next(folder.glob("gazeops-*-abi3-*.whl"))
 
 

@@ -14,8 +14,8 @@ int64_t work_per_line(int64_t queries, int64_t keys, int64_t channels) {
 // The size of the fewest equal pieces, of at most `most`, that make up `size`.
 int64_t evenly(int64_t size, int64_t most) { return ceil_div(size, ceil_div(size, most)); }
 
-// Into how many parts to cut each of some equal groups. Three long heads on two threads would idle one of them a third of
-// the time, and six halves do not.
+// Into how many parts to cut each of some equal groups. Three long heads on two threads would leave one of them idle
+// half of the time, and six halves do not.
 int64_t parts_to_fill(int64_t threads, int64_t groups, int64_t queries) {
   const bool uneven = queries >= 128 && 6 * round_up(groups, threads) > 7 * groups;
   return uneven && 2 * groups > threads ? std::min<int64_t>(threads / std::gcd(threads, groups), 4) : threads / groups;

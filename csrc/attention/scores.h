@@ -22,8 +22,8 @@ GAZEOPS_INLINE Vec sum_over(int64_t keys, const Term& term) {
   return fold(keys, Vec{}, [&](Vec total, int64_t j) { return total + term(j); }, std::plus{});
 }
 
-// A query's log-sum-exp is peak + log(total), and its place in `lse` holds the two terms. Their sum would lose the second
-// beside a mask's huge negative numbers.
+// A query's log-sum-exp is peak + log(total), and its place in `lse` holds the two terms. Their sum would lose the
+// second beside a mask's huge negative numbers.
 struct LogSumExp {
   float peak, total;  // total is 0 if the query sees no key
 };
