@@ -34,7 +34,7 @@ def test_examples(tmp_path, monkeypatch, capsys):
     assert (len(rows_in(tmp_path / "results")), len(rows_in(tmp_path / "results-l2cs"))) == (4, 2)
     assert (tmp_path / "model.onnx").exists()
     printed = capsys.readouterr().out
-    assert "swapped 12" in printed
+    assert "swapped 25" in printed
     assert len(re.findall(r"^\(\d+, \d+, \d+, \d+\) ", printed, re.MULTILINE)) == 2
 
 
