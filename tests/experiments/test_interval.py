@@ -20,6 +20,12 @@ def test_one_person_gives_welchs_test():
     assert paired_difference(a[:1].repeat(2, 1), a[:1].repeat(2, 1), np.array([1, 2])) == (0, 0)
 
 
+def test_people_who_agree_by_chance_do_not_hide_the_seeds():
+    a = np.array([[3.0, -1.0], [-2.0, 2.0], [-1.0, -1.0]])  # each person's mean is 0
+    low, high = stats.ttest_1samp(a.mean(1), 0).confidence_interval()
+    assert paired_difference(a, 0 * a, np.array([5, 5]), True).margin == pytest.approx((high - low) / 2)
+
+
 def test_the_same_seeds_are_paired():
     random = np.random.default_rng(0)
     a, b = random.normal(0, 5, (4, 1)) + random.normal(10, 0.1, (2, 4, 1))
