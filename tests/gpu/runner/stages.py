@@ -126,6 +126,7 @@ def models(results, scratch):
         _timed(results, "quick-infer", 80, "bench", "models", "--quick", "--only", "infer"),
         _timed(results, "full-cta-train", THE_REST, "bench", "models", "--only", "cta-train"),
         _timed(results, "full-infer", THE_REST, "bench", "models", "--only", "infer"),
+        _timed(results, "accelerate", THE_REST, "bench", "accelerate"),
     ]
 
 
