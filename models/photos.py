@@ -6,6 +6,7 @@ Pillow reads each header. The pixels come from the library that best notices dam
 import io
 import re
 import struct
+import threading
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -120,6 +121,21 @@ def _format_of(file: BinaryIO) -> bytes | None:
     return next((pattern for pattern in HEADER_READERS if re.match(pattern, start, re.DOTALL)), None)
 
 
+_pillows_limit = threading.Lock()
+
+
+def _read_header(reader: Callable[[BinaryIO], ImageFile], file: BinaryIO) -> ImageFile:
+    """Pillow's own limit, which it applies to some headers, is below ours and is one for the process."""
+    with _pillows_limit:
+        before = Image.MAX_IMAGE_PIXELS
+        # A JPEG's header allocates nothing, whatever size it claims.
+        Image.MAX_IMAGE_PIXELS = None if reader is JpegImageFile else MAX_PIXELS
+        try:
+            return reader(file)
+        finally:
+            Image.MAX_IMAGE_PIXELS = before
+
+
 @contextmanager
 def _opened(path: str | Path) -> Iterator[tuple[ImageFile, bytes]]:
     """The header and bytes of a photo within the limit. Failures, in the block too, name the file."""
@@ -129,7 +145,7 @@ def _opened(path: str | Path) -> Iterator[tuple[ImageFile, bytes]]:
                 raise InputError(f"the image {path} is damaged, or is not {FORMAT_NAMES}")
             content = file.read()
             file.seek(0)
-            header = HEADER_READERS[pattern](file)
+            header = _read_header(HEADER_READERS[pattern], file)
             if header.width * header.height > MAX_PIXELS:
                 raise InputError(
                     f"the image {path} has {header.width:,}×{header.height:,} pixels; "

@@ -188,6 +188,11 @@ def test_the_limit_is_checked_on_the_header(read, tmp_path):
             read(content)
     (tmp_path / "large.png").write_bytes(png(15_000))
     assert photo_size(tmp_path / "large.png") == (15_000, 15_000)
+    struct.pack_into(">HH", jpeg, jpeg.index(b"\xff\xc0") + 5, 12_240, 16_320)  # a phone's 200 megapixels
+    (tmp_path / "large.jpg").write_bytes(jpeg)
+    limit = Image.MAX_IMAGE_PIXELS
+    assert photo_size(tmp_path / "large.jpg") == (16_320, 12_240)
+    assert limit == Image.MAX_IMAGE_PIXELS < 100_000_000
 
 
 def test_a_missing_file_is_not_called_damaged(tmp_path):
