@@ -90,7 +90,7 @@ def swapped_convolution(conv: nn.Conv2d, out_pixels: int, with_norm: bool) -> bo
         return out_pixels >= 16 and products >= 2**25 and (with_norm or max(conv.kernel_size) <= 3)
     grid_pixels = out_pixels // conv.dilation[0] ** 2  # a wide dilation cuts the map into small ones
     if with_norm and not torch.is_grad_enabled():
-        return grid_pixels >= 16 and products >= 2**23
+        return grid_pixels >= 32 and products >= 2**24
     # With nothing to fuse and no gradient for the weights, only Winograd's method beats PyTorch.
     is_winograd = conv.kernel_size == (3, 3) and conv.stride == (1, 1) and conv.padding == conv.dilation
     return is_winograd and out_pixels >= 128 and grid_pixels >= 16 and products >= 2**25
