@@ -30,7 +30,7 @@ from gazeops.benchmarks.models_contenders import (
     Job,
     Problem,
 )
-from gazeops.errors import InputError
+from gazeops.errors import InputError, first_line
 from gazeops.models.inference import uses_bfloat16
 from gazeops.timing import Timing, time_in_turns
 
@@ -157,7 +157,7 @@ class _Measurement:
         except Exception as error:
             if name in (OURS, OURS_FLOAT32) or (name == OURS_COMPILED and isinstance(error, AnotherResult)):
                 raise
-            self.unavailable[name] = str(error).strip().partition("\n")[0] or type(error).__name__
+            self.unavailable[name] = first_line(error)
             return None
 
     def _checked_and_warm(self, name: str) -> Contender:

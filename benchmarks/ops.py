@@ -13,6 +13,7 @@ from gazeops.benchmarks.cases import Case, Shape, Workload
 from gazeops.benchmarks.contenders import OURS, Contender, eager_contenders
 from gazeops.benchmarks.machine import Machine
 from gazeops.benchmarks.memory import peak_bytes
+from gazeops.errors import first_line
 from gazeops.timing import Timing, time_in_turns
 
 Result = TypeVar("Result")
@@ -95,7 +96,7 @@ class Field:
         except Exception as error:
             if contender.name.startswith(OURS):
                 raise
-            self.unavailable[contender.name] = str(error).strip().partition("\n")[0] or type(error).__name__
+            self.unavailable[contender.name] = first_line(error)
             self.contenders.remove(contender)
             return None
 

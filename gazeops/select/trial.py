@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gazeops.accuracy import at_a_corner, check_tensor, size_of
 from gazeops.compat import compiled_afresh, lend_the_compiler
+from gazeops.errors import first_line
 from gazeops.select.calls import Call, Described
 from gazeops.select.records import Verdict
 from gazeops.timing import time_in_turns
@@ -53,16 +54,12 @@ def _finish_work(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
 def _failure(call: Call, device: torch.device, error: Exception) -> Verdict:
     try:
         _finish_work(device)
     except RuntimeError:  # after an illegal access, every CUDA call fails
-        return Verdict(call, "crashes", _first_line(error))
-    return Verdict(call, "fails", _first_line(error), lasting=not isinstance(error, torch.OutOfMemoryError))
+        return Verdict(call, "crashes", first_line(error))
+    return Verdict(call, "fails", first_line(error), lasting=not isinstance(error, torch.OutOfMemoryError))
 
 
 def _inputs(op: "Op", call: Call, device: torch.device) -> list[Any]:
@@ -119,7 +116,7 @@ def _running_the_reference() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        raise _NoReference(_first_line(error)) from None
+        raise _NoReference(first_line(error)) from None
 
 
 def _compare(op: "Op", call: Call, device: torch.device, note: Note) -> None:

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from gazeops.errors import first_line
 from gazeops.swap.fused_class import install, remove
 from gazeops.swap.report import Report
 from gazeops.swap.survey import Swap, apart, survey
-from gazeops.swap.tracing import first_line
 
 Model = TypeVar("Model", bound=nn.Module)
 

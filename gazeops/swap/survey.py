@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from gazeops.errors import first_line
 from gazeops.nn.trunk import convolution_suits
 from gazeops.swap import exact
 from gazeops.swap.idle import IdleCalls
 from gazeops.swap.program import Program
 from gazeops.swap.proof import prove
 from gazeops.swap.rewrites import trunks
-from gazeops.swap.tracing import first_line, own_class
+from gazeops.swap.tracing import own_class
 
 Result = TypeVar("Result")
 _SDPA_NAMES = {"scaled_dot_product_attention", "ALL_ATTENTION_FUNCTIONS"}  # the second is Hugging Face's

@@ -12,7 +12,7 @@ from gazeops.ops.tensors import autocast_dtype
 from gazeops.select import rules
 from gazeops.swap import graphs
 from gazeops.swap.graphs import argument, name_of, only_user, operands
-from gazeops.swap.rewrites.sdpa import beats_sdpa, fits, sdpa_arguments, with_strides_of_sdpa
+from gazeops.swap.rewrites.sdpa import beats_sdpa, broadcasts_to, fits, sdpa_arguments, with_strides_of_sdpa
 from gazeops.swap.rewrites.sites import between, is_ordinary, pays, replace
 from gazeops.swap.tracing import Unprovable
 
@@ -57,9 +57,7 @@ def _scale_and_bias(steps: list[Step], q: Tensor, shape: tuple[int, ...]) -> Any
             bias = known.expand(shape).reshape(*value)
             shape = tuple(bias.shape)
             continue
-        if not isinstance(value, Tensor) or value.dim() > len(shape) or value.device != q.device:
-            return None
-        if any(n != 1 and n != full for n, full in zip(value.shape[::-1], shape[::-1], strict=False)):
+        if not isinstance(value, Tensor) or value.device != q.device or not broadcasts_to(value, shape):
             return None
         if kind == "masked_fill":
             bias = torch.where(value, -math.inf, known)

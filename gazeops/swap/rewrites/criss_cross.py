@@ -27,7 +27,7 @@ from gazeops.swap.graphs import (
     operands,
     part_of,
 )
-from gazeops.swap.rewrites.formats import format_of_map, is_nchw_weight
+from gazeops.swap.rewrites.formats import format_of_map, is_nchw_weight, with_axis_order
 from gazeops.swap.rewrites.sites import cut_out, is_ordinary, nodes_in, replace
 from gazeops.swap.tracing import Unprovable
 
@@ -105,7 +105,7 @@ def _attend(x: Any, convs: Any, gamma: Any, channels: Any, orders: Any, x_leads:
         # Under autocast, CCNet's gamma of shape (1,) makes the result float32.
         out = out.to(torch.promote_types(out.dtype, gamma.dtype)) if gamma.dim() else out
     order = orders[0 if in_nchw else 1]
-    return out.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
+    return with_axis_order(out, order)
 
 
 def _projections(node: Node) -> list[Node]:

@@ -33,3 +33,8 @@ def is_nchw_weight(weight: Tensor) -> bool:
 def as_nchw(x: Tensor) -> Tensor:
     # A map of one pixel is contiguous as it is, but its strides would still steer later layers.
     return x.clone(memory_format=torch.contiguous_format) if x.is_contiguous() else relayout(x, False)
+
+
+def with_axis_order(x: Tensor, order: list[int]) -> Tensor:
+    """The same tensor, dense, with its axes lying in memory in this order from the outermost in."""
+    return x.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gazeops.ops.tensors import autocast_dtype
 from gazeops.select import rules
+from gazeops.swap.rewrites.formats import with_axis_order
 from gazeops.swap.rewrites.sites import is_ordinary, pays
 
 
@@ -24,6 +25,11 @@ def sdpa_arguments(
     return query, key, value, attn_mask, scale, dropout_p == 0 and is_causal is False
 
 
+def broadcasts_to(mask: Tensor, shape: tuple[int, ...]) -> bool:
+    sizes = zip(mask.shape[::-1], shape[::-1], strict=False)
+    return mask.dim() <= len(shape) and all(n == 1 or n == full for n, full in sizes)
+
+
 def fits(q: Any, k: Any, v: Any, mask: Any) -> bool:
     if not all(is_ordinary(x) and x.dim() == 4 and x.device == q.device for x in (q, k, v)):
         return False
@@ -38,8 +44,8 @@ def fits(q: Any, k: Any, v: Any, mask: Any) -> bool:
     return (
         isinstance(mask, Tensor)
         and (mask.dtype == torch.bool or (is_ordinary(mask) and mask.dtype in (torch.float32, q.dtype)))
-        and 2 <= mask.dim() <= 4
-        and all(n == 1 or n == full for n, full in zip(mask.shape[::-1], scores[::-1], strict=False))
+        and mask.dim() >= 2
+        and broadcasts_to(mask, scores)
     )
 
 
@@ -69,4 +75,4 @@ def with_strides_of_sdpa(out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Ten
         for i, j in ((0, 1), (1, 2), (0, 1)):  # sorted() would fail on a compiler's symbolic strides
             if q.stride(order[i]) < q.stride(order[j]) and q.stride(order[i]) != 0:
                 order[i], order[j] = order[j], order[i]
-    return out.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
+    return with_axis_order(out, order)

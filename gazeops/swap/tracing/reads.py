@@ -17,10 +17,6 @@ class Unprovable(Exception):
     """The reason why a layer is left as it is."""
 
 
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
-
-
 def own_class(module: nn.Module) -> Any:
     """The module's class, or the one that it had before a swap."""
     found = type(module)

@@ -9,10 +9,11 @@ from torch import Tensor, fx, nn
 from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
+from gazeops.errors import first_line
 from gazeops.swap import graphs
 from gazeops.swap.graphs import argument, name_of
 from gazeops.swap.tracing.follower import Follower
-from gazeops.swap.tracing.reads import Reads, Unprovable, first_line, is_constant, own_class, runs_only
+from gazeops.swap.tracing.reads import Reads, Unprovable, is_constant, own_class, runs_only
 from gazeops.swap.tracing.stand_in import StandIn
 from gazeops.swap.tracing.symbol import Symbol
 
