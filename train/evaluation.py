@@ -79,7 +79,7 @@ def evaluate(
         rows = chosen.rows
         crops = world.on_each(lambda: load_crops(alike, loaded.framing.crop_size, loaded.needs_eyes, rows))
         predicted = predict_rows(loaded, crops, rows, world, batch_size, precision)
-        results = summarise(loaded.name, dataset, chosen.split, rows, predicted)
+        results = summarise(loaded.name, dataset, chosen.split, rows, predicted, options=loaded.options)
         results["notes"] += [*yaw_notes(dataset), *chosen.notes]
         if loaded.framing.drawn and dataset.family != "generated":
             results["notes"].append(

@@ -97,7 +97,8 @@ def train_fold(run: Run, plan: FoldPlan, standing: Standing, out: Path) -> dict[
     split = next(name for name in ("test", "val", "train") if len(getattr(plan.fold, name)))
     rows = getattr(plan.fold, split)
     predicted = predict_rows(model, crops, rows, world, plan.schedule.pass_size)
-    results = summarise(model.name, crops.data, split, rows, predicted, run.config.settings.protocol)
+    protocol = run.config.settings.protocol
+    results = summarise(model.name, crops.data, split, rows, predicted, protocol, model.options)
     results["notes"] += plan.notes
     results |= {"epochs": len(history), "kept_epoch": model.origin["epoch"]}
     if start := model.origin.get("start_errors_deg"):

@@ -7,6 +7,7 @@ import torch
 
 from gazeops.errors import InputError
 from gazeops.models.geometry import angular_error_deg
+from gazeops.models.options import InputOptions, options_of
 from gazeops.train.data import Dataset
 from gazeops.train.data.protocols import usual_protocol
 
@@ -21,6 +22,8 @@ PAPERS = {
     ("l2cs", "rtgene"): {"all": 6.68},
     ("cta", "mpiifacegaze"): {"all": 3.91},
 }
+# Options that the papers' headline rows set for each data set. All others are theirs by default.
+PER_DATA_SET = {"bins", "bin_width_deg", "beta"}
 RTGENE_NOTE = "The paper's figure appears to come from 13 people against 2, not from the usual three folds."
 
 
@@ -35,6 +38,7 @@ def summarise(
     rows: np.ndarray,
     predicted: np.ndarray,
     protocol: str | None = None,
+    options: InputOptions | None = None,
 ) -> dict[str, Any]:
     """The results of a run or an evaluation, as `results.json` holds them."""
     if not np.isfinite(predicted).all():
@@ -61,8 +65,20 @@ def summarise(
         "people": {name: mean_of(group) for name, group in _groups(people, errors) if name},
         "yaw": _angle_errors(predicted_deg[:, 0], labels_deg[:, 0]),
         "pitch": _angle_errors(predicted_deg[:, 1], labels_deg[:, 1]),
-        "notes": [*data.notes, *([RTGENE_NOTE] if paper and data.family == "rtgene" else [])],
+        "notes": [*data.notes, *(_paper_notes(model, data, options) if paper else [])],
     }
+
+
+def _paper_notes(model: str, data: Dataset, options: InputOptions | None) -> list[str]:
+    """Why the paper's figure may not be for the same thing as ours."""
+    notes = [RTGENE_NOTE] if data.family == "rtgene" else []
+    ours, theirs = (
+        options.model_dump(exclude=PER_DATA_SET) if options else {},
+        options_of(model)().model_dump(),
+    )
+    if listed := ", ".join(f"{key}={value}" for key, value in ours.items() if value != theirs[key]):
+        notes.append(f"The paper's figure is for its own network, and this one differs: {listed}.")
+    return notes
 
 
 def mean_of(errors: np.ndarray) -> dict[str, Any]:

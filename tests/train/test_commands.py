@@ -16,6 +16,7 @@ from gazeops.train.logs import read_history
 from gazeops.train.metrics import summarise
 from gazeops.train.recipes import BUILT_IN, read_recipe
 from gazeops.train.run import train
+from gazeops.train.settings import Config
 from tests.data import layouts
 from tests.models.l2cs_original import original_l2cs
 from tests.models.small import small_model
@@ -65,6 +66,8 @@ def test_each_recipe_runs_to_its_report(tmp_path, recipe, writer):
     results = train(tmp_path / "run", recipe, data=data, epochs=1, quiet=True, **small)
     paper = results["paper_deg"] or results["subsets"]["front_180"]["paper_deg"]
     assert f"{paper:.2f}°" in (tmp_path / "run/report.html").read_text()
+    (differs,) = (note for note in results["notes"] if "this one differs" in note)
+    assert "trunk=resnet10" in differs
     assert len(results.get("folds", {})) == (0 if recipe.endswith("gaze360") else 3)
     kept = read_recipe(tmp_path / "run/settings.toml")
     assert kept.items() >= (read_recipe(recipe) | small | {"epochs": 1}).items()
@@ -170,6 +173,22 @@ def test_a_recipe_with_an_unknown_key_or_data_without_eyes(tmp_path):
         train(tmp_path / "run", tmp_path / "mine.toml", data="generated:20")
     with pytest.raises(InputError, match="needs the eyes"):
         tiny_run(tmp_path / "run", "cta", data=layouts.normalised_mpii(tmp_path / "data", rows=1))
+
+
+@pytest.mark.parametrize(("recipe", "writer"), RECIPE_LAYOUTS)
+def test_only_another_network_than_the_papers_is_said_to_differ(tmp_path, recipe, writer):
+    data = open_dataset(writer(tmp_path, rows=1))
+
+    def differences(**changes):
+        config = Config.of(read_recipe(recipe) | {"data": "any"} | changes)
+        rows = np.arange(2)
+        results = summarise(
+            config.settings.model, data, "test", rows, data.angles[rows], None, config.options
+        )
+        return [note.partition("differs: ")[2] for note in results["notes"] if "differs" in note]
+
+    assert differences() == []
+    assert differences(trunk="resnet18") == ["trunk=resnet18."]
 
 
 def test_errors_by_angle_and_subset(tmp_path):
