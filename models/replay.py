@@ -122,8 +122,8 @@ def record(function: Callable[..., Results], inputs: list[Tensor]) -> tuple[Call
 def _agree(found: Results, expected: Results) -> bool:
     if [x is None for x in found] != [x is None for x in expected]:
         return False
-    # The first result alone, then the rest as one vector: a gradient that is zero in theory is all noise.
-    for part in (slice(1), slice(1, None)):
+    # Two results alone, then the rest as one vector: a gradient that is zero in theory is all noise.
+    for part in (slice(1), slice(1, 2), slice(2, None)):
         a, b = ([x.flatten() for x in results[part] if x is not None] for results in (found, expected))
         if a and not (torch.cat(a) - torch.cat(b)).norm() <= TOLERANCE * torch.cat(b).norm():
             return False

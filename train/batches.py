@@ -23,10 +23,9 @@ def mirror(batch: AnyBatch, chosen: Tensor | None = None) -> AnyBatch:
     if chosen is None:
         chosen = torch.rand(len(batch.face), device=batch.face.device) < 0.5
     where = chosen[:, None, None, None]
-    yaw, pitch = batch.angles.unbind(1)
     batch = batch._replace(
         face=torch.where(where, batch.face.flip(3), batch.face),
-        angles=torch.stack([torch.where(chosen, -yaw, yaw), pitch], 1),
+        angles=mirror_angles(batch.angles, chosen),
     )
     left, right = batch.left_eye, batch.right_eye
     if isinstance(batch, Faces) or left is None or right is None:
@@ -34,6 +33,11 @@ def mirror(batch: AnyBatch, chosen: Tensor | None = None) -> AnyBatch:
     return batch._replace(
         left_eye=torch.where(where, right.flip(3), left), right_eye=torch.where(where, left.flip(3), right)
     )
+
+
+def mirror_angles(angles: Tensor, chosen: Tensor) -> Tensor:
+    yaw, pitch = angles.unbind(1)
+    return torch.stack([torch.where(chosen, -yaw, yaw), pitch], 1)
 
 
 def jitter(batch: AnyBatch, draws: Tensor | None = None, zoom: float = JITTER_ZOOM) -> AnyBatch:

@@ -13,23 +13,26 @@ from gazeops.models.inference import autocast
 
 
 class Loss(nn.Module):
-    """(labels, face[, left_eye, right_eye]) -> the loss. A module, for DistributedDataParallel to wrap."""
+    """(labels, face[, left_eye, right_eye]) -> the loss and the predicted angles.
+
+    A module, for DistributedDataParallel to wrap.
+    """
 
     def __init__(
         self, model: GazeModel, device: torch.device, bfloat16: bool, say: Callable[[str], None]
     ) -> None:
         super().__init__()
         self.model, self.device, self.in_bfloat16, self.say = model, device, bfloat16, say
-        self.compiled: Callable[..., Tensor] | None = None
+        self.compiled: Callable[..., tuple[Tensor, Tensor]] | None = None
         self._must_compile = False
         self._prepared: set[Any] = set()
 
-    def plain(self, angles: Tensor, *images: Tensor) -> Tensor:
+    def plain(self, angles: Tensor, *images: Tensor) -> tuple[Tensor, Tensor]:
         with autocast(self.device, self.in_bfloat16):
             output = self.model(*images)
-        return self.model.loss(output, angles)
+        return self.model.loss(output, angles), output.angles.detach()
 
-    def forward(self, angles: Tensor, *images: Tensor) -> Tensor:
+    def forward(self, angles: Tensor, *images: Tensor) -> tuple[Tensor, Tensor]:
         return (self.compiled or self.plain)(angles, *images)
 
     def use_compiler(self, must: bool) -> None:
@@ -49,7 +52,7 @@ class Loss(nn.Module):
         before = [buffer.clone() for buffer in buffers]
         try:
             wanted = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-            torch.autograd.grad(self.compiled(*inputs), wanted, allow_unused=True)
+            torch.autograd.grad(self.compiled(*inputs)[0], wanted, allow_unused=True)
             self._prepared.add(key)
         except Exception as error:
             self.compiled = None

@@ -20,6 +20,7 @@ from gazeops.train.initialise import initialise
 from gazeops.train.logs import write_logs
 from gazeops.train.loop import Loop
 from gazeops.train.metrics import summarise
+from gazeops.train.offsets import PersonOffsets
 from gazeops.train.outputs import write_fold_outputs
 from gazeops.train.schedule import Schedule
 from gazeops.train.seen import Runs, Seen, labels_digest, stored_runs
@@ -145,8 +146,11 @@ def _fit(run: Run, plan: FoldPlan, standing: Standing, out: Path) -> list[dict[s
         settings = settings.model_copy(update={"freeze_stem": False, "freeze_norms": False})
     steps = max(0, (settings.epochs - position.epoch) * plan.schedule.steps - position.step)
     step = TrainStep(model, settings, world.device, distributed=world.size > 1, steps=steps, say=world.say)
+    offsets = PersonOffsets(run.crops.data, plan.schedule.rows, world) if settings.person_offsets else None
     if state is not None:
         step.load_optimiser_state(state.optimiser)
+        if offsets and state.offsets is not None:
+            offsets.values.copy_(state.offsets)
         world.say(f"resuming after epoch {position.epoch}, step {position.step}")
     state_is_new = state is None
     del state
@@ -161,7 +165,7 @@ def _fit(run: Run, plan: FoldPlan, standing: Standing, out: Path) -> list[dict[s
         world.say(
             f"fine-tuning at lr={settings.lr:g} ({head_lr:g} for the heads), with {norms} norm statistics"
         )
-    loop = Loop(step, plan.schedule, run.crops, plan.fold.val, world, out, run.before_saving)
+    loop = Loop(step, plan.schedule, run.crops, plan.fold.val, world, out, run.before_saving, offsets)
     if state_is_new and settings.init is not None:
         splits = [name for name in ("val", "test") if len(getattr(plan.fold, name))] or ["train"]
         position = loop.measure_start({name: getattr(plan.fold, name) for name in splits})

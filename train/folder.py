@@ -32,11 +32,12 @@ MAY_CHANGE = (
     *("epochs", "data", "init", "accumulate", "precision", "compile", "checkpoint_minutes"),
     *("allow_shared_people", "keep_state"),
 )
-VERSION = 3
+VERSION = 4
 # Settings that came with a format, and the values with which earlier runs go on as they began.
 ADDED: dict[int, dict[str, Any]] = {
     2: {"compile": "auto"},
     3: {"keep_state": True, "head_lr_factor": 1.0, "jitter_zoom": 0.15, "measure_norms": False},
+    4: {"person_offsets": False},
 }
 HEADER = re.compile(r"# gazeops run, format (\d+)(?:, labels (\w{16})(?:, crops (\w{16}))?)?")
 

@@ -22,6 +22,7 @@ from gazeops.train.evaluation import predict_rows
 from gazeops.train.logs import write_logs
 from gazeops.train.metrics import errors_deg
 from gazeops.train.norms import measure_statistics
+from gazeops.train.offsets import PersonOffsets
 from gazeops.train.schedule import Schedule
 from gazeops.train.signals import DeferredSignals, Stopped
 from gazeops.train.state import Position, State, save_state
@@ -43,10 +44,11 @@ class Loop:
         world: World,
         out: Path,
         before_saving: Callable[[Path], None],
+        offsets: PersonOffsets | None,
     ) -> None:
         self.step, self.schedule, self.crops, self.val = step, schedule, crops, val
         self.world, self.out, self.before_saving = world, out, before_saving
-        self.model, self.settings = step.model, schedule.settings
+        self.model, self.settings, self.offsets = step.model, schedule.settings, offsets
         self.saved_at = time.monotonic()
         # A user's model may hold a mask of -inf.
         self.masks = {name for name, buffer in self.model.named_buffers() if buffer.isinf().any()}
@@ -81,17 +83,24 @@ class Loop:
         title = f"Epoch {at.epoch + 1}/{self.settings.epochs}"
         with self.world.progress(title, steps, at.step) as advance:
             clock = time.perf_counter()
-            for batch, *draws in self._batches(at.epoch, at.step, steps):
+            for drawn in self._batches(at.epoch, at.step, steps):
                 at.waited_seconds += time.perf_counter() - clock
-                batch = self._augmented(batch, *draws)
-                with self.world.seeded(self.settings.seed, at.epoch, at.step, self.world.rank):
-                    losses += self.step(images_of(batch), batch.angles, self.schedule.lr(at.epoch, at.step))
+                losses += self._train_batch(at, *drawn)
                 at.step += 1
                 advance()
                 if device.type == "cpu" or at.step % STEPS_PER_CHECK == 0 or at.step == steps:
                     self._check(at, signals, losses)
                 now = time.perf_counter()
                 at.seconds, clock = at.seconds + now - clock, now
+
+    def _train_batch(self, at: Position, batch: Batch, chosen: Tensor, draws: Tensor) -> Tensor:
+        batch, mirrored = self._augmented(batch, chosen, draws), chosen & self.settings.mirror
+        labels = self.offsets.labels(batch, mirrored) if self.offsets else batch.angles
+        with self.world.seeded(self.settings.seed, at.epoch, at.step, self.world.rank):
+            loss = self.step(images_of(batch), labels, self.schedule.lr(at.epoch, at.step))
+        if self.offsets and at.epoch > 0:  # at first, all of the error is the network's
+            self.offsets.learn(batch, mirrored, labels - self.step.predicted)
+        return loss
 
     def _batches(self, epoch: int, start: int, stop: int) -> Iterator[tuple[Batch, Tensor, Tensor]]:
         """This process's batch for each of these steps, with its draws for mirroring and for jitter."""
@@ -181,9 +190,9 @@ class Loop:
             if with_model:
                 self.model.origin |= at.as_origin()
                 save_model(self.model, self.out / MODEL_FILE)
-            save_state(
-                self.out / folder.STATE, State(at, self.model.state_dict(), self.step.optimiser_state())
-            )
+            offsets = self.offsets.values if self.offsets else None
+            state = State(at, self.model.state_dict(), self.step.optimiser_state(), offsets)
+            save_state(self.out / folder.STATE, state)
 
         self.world.on_main(write)
         self.saved_at = time.monotonic()

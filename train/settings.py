@@ -37,6 +37,7 @@ class Settings(StepSettings):
     mirror: bool = True
     jitter: bool = False
     jitter_zoom: float = Field(default=JITTER_ZOOM, ge=0, le=0.5)
+    person_offsets: bool = False
     measure_norms: bool = True
     keep: Literal["best", "last", "no_worse"] = "last"
     seed: int = Field(default=0, ge=0, le=2**63 - 1)

@@ -43,11 +43,14 @@ class State(NamedTuple):
     position: Position
     weights: dict[str, Tensor]
     optimiser: dict[str, Tensor]
+    offsets: Tensor | None = None  # with `person_offsets`
 
 
 def save_state(path: Path, state: State) -> None:
     tensors = {f"weights/{key}": value for key, value in state.weights.items()}
     tensors |= {f"optimiser/{key}": value for key, value in state.optimiser.items()}
+    if state.offsets is not None:
+        tensors["offsets"] = state.offsets
     write_checked(path, {"position": dataclasses.asdict(state.position)}, tensors)
 
 
@@ -61,4 +64,4 @@ def load_state(path: Path) -> State | None:
         {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
         for prefix in ("weights/", "optimiser/")
     )
-    return State(Position(**description["position"]), weights, optimiser)
+    return State(Position(**description["position"]), weights, optimiser, tensors.get("offsets"))

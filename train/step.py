@@ -77,6 +77,7 @@ class TrainStep:
                 self.loss, gradient_as_bucket_view=True, find_unused_parameters=foreign
             )
         self._steps, self._done = steps, 0
+        self.predicted = torch.empty(0, 2)  # the last step's angles; the next step may overwrite them
         # Adam stays outside the graph: its few launches are queued while the GPU is still in the replay.
         self.replayed = Replayed(model, enabled=not distributed)
         self.train_mode()
@@ -110,12 +111,14 @@ class TrainStep:
         return time.perf_counter()
 
     def _update(self, images: tuple[Tensor, ...], angles: Tensor, lr: float) -> Tensor:
-        loss, *gradients = self.replayed(self._backward, angles, *images)
+        loss, predicted, *gradients = self.replayed(self._backward, angles, *images)
         for parameter, gradient in zip(self.parameters.values(), gradients, strict=True):
             parameter.grad = gradient
         for factor, names in self._by_factor.items():
             self.adam.step(names, lr * factor)
         assert loss is not None
+        assert predicted is not None
+        self.predicted = predicted
         return loss.clone()
 
     def optimiser_state(self) -> dict[str, Tensor]:
@@ -125,18 +128,20 @@ class TrainStep:
         self.adam.load(tensors)
 
     def _backward(self, angles: Tensor, *images: Tensor) -> list[Tensor | None]:
-        """The loss, then each parameter's gradient."""
+        """The loss, the predicted angles, then each parameter's gradient."""
         for parameter in self.parameters.values():
             parameter.grad = None
         passes = list(zip(*(x.chunk(self.settings.accumulate) for x in (angles, *images)), strict=True))
         for part in passes:
             self.loss.prepare(*part)
-        total = torch.zeros((), device=self.device)
+        total, predictions = torch.zeros((), device=self.device), []
         for index, (target, *inputs) in enumerate(passes):
             # Gradients cross between processes only in the last pass.
             local = index < len(passes) - 1
             with self.replicas.no_sync() if self.replicas and local else contextlib.nullcontext():
-                loss = (self.replicas or self.loss)(target, *inputs) * (len(target) / len(angles))
+                loss, predicted = (self.replicas or self.loss)(target, *inputs)
+                loss = loss * (len(target) / len(angles))
                 loss.backward()
             total += loss.detach()
-        return [total, *(parameter.grad for parameter in self.parameters.values())]
+            predictions.append(predicted)
+        return [total, torch.cat(predictions), *(parameter.grad for parameter in self.parameters.values())]

@@ -32,7 +32,7 @@ def trained(name, device, replayed, accumulate=1):
     step = TrainStep(small_model(name), StepSettings(precision="float32", accumulate=accumulate), device)
     step.replayed.enabled = replayed
     losses = [step(crops(device, seed), LABELS.to(device), 1e-4 / (seed + 1)) for seed in range(5)]
-    return step.replayed, losses, list(step.model.buffers())
+    return step.replayed, losses, list(step.model.buffers()), [step.predicted]
 
 
 @pytest.mark.parametrize(("name", "accumulate"), [("spmcca", 1), ("cta", 2)])

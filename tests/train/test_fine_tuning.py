@@ -93,16 +93,15 @@ def test_no_default_changes_a_recipe(start, recipe):
         assert (settings.head_lr_factor, settings.jitter, settings.measure_norms) == (1, False, False)
 
 
-def test_a_run_of_format_2_resumes_with_the_settings_of_its_time(tmp_path):
+FORMAT_3 = {"person_offsets": False}
+FORMAT_2 = FORMAT_3 | {"keep_state": False, "head_lr_factor": 1, "jitter_zoom": 0.15, "measure_norms": False}
+
+
+@pytest.mark.parametrize(("version", "added"), [(2, FORMAT_2), (3, FORMAT_3)])
+def test_a_run_of_an_earlier_format_resumes_with_the_settings_of_its_time(tmp_path, version, added):
     tiny_run(tmp_path, "cta", epochs=1)
-    lines = (tmp_path / "settings.toml").read_text().replace("format 3", "format 2").splitlines(keepends=True)
-    added = ("keep_state", "head_lr_factor", "jitter_zoom", "measure_norms")
-    (tmp_path / "settings.toml").write_text("".join(line for line in lines if not line.startswith(added)))
+    lines = (tmp_path / "settings.toml").read_text().replace("format 4", f"format {version}").splitlines(True)
+    (tmp_path / "settings.toml").write_text("".join(x for x in lines if not x.startswith(tuple(added))))
     train(tmp_path, resume=True, quiet=True, epochs=2, keep_state=False)
-    settings = read_recipe(tmp_path / "settings.toml")
-    assert (settings["head_lr_factor"], settings["jitter_zoom"], settings["measure_norms"]) == (
-        1,
-        0.15,
-        False,
-    )
+    assert read_recipe(tmp_path / "settings.toml").items() >= added.items()
     assert not (tmp_path / "state.safetensors").exists()
