@@ -27,7 +27,28 @@ class GazeModel(nn.Module, ABC):
         self.name = name
         self.options = options
         self.framing = Framing(crop_size=options.image_size)
-        self.origin: dict[str, Any] = {}  # training notes here which rows and epoch the weights come from
+        self.origin = {}
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """Which rows and epoch the weights come from; and `changed_since`, if they are no longer those."""
+        if self._loaded is None:
+            return self._origin
+        now = self._some_weights()
+        same = len(now) == len(self._loaded) and all(map(_equal_once_cast, self._loaded, now))
+        return self._origin if same else self._origin | {"changed_since": True}
+
+    @origin.setter
+    def origin(self, origin: dict[str, Any]) -> None:
+        self._origin = origin
+        self._loaded: list[Tensor] | None = None
+
+    def watch_weights(self) -> None:
+        """Lets `origin` notice further training, in a loop that keeps no record of its rows."""
+        self._loaded = [x.clone() for x in self._some_weights()]
+
+    def _some_weights(self) -> list[Tensor]:
+        return [p.detach()[(0,) * p.ndim] for p in self.parameters() if p.numel()]
 
     @abstractmethod
     def loss(self, output: GazeOutput, angles: Tensor) -> Tensor:
@@ -40,6 +61,10 @@ class GazeModel(nn.Module, ABC):
     def heads(self) -> list[nn.Module]:
         """The last layers, which turn features into angles."""
         return [module for module in self.children() if isinstance(module, Head)]
+
+
+def _equal_once_cast(before: Tensor, now: Tensor) -> bool:
+    return torch.equal(before.to(now), now)
 
 
 class Head(nn.Linear):

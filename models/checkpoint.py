@@ -69,6 +69,7 @@ class Stored(NamedTuple):
             problem = "holds another network than the `model` given" if is_own else NOT_WHOLE
             raise InputError(f"{self.file} {problem}: {str(error)[:400]}") from error
         model.name, model.framing, model.origin = self.name, self.framing, dict(self.origin)
+        model.watch_weights()
         return model.eval()
 
 

@@ -81,7 +81,9 @@ def rows_to_score(
     run_chose = split == "all" or (split == "test" and fold is None and origin.get("protocol") == BY_PERSON)
     if run_chose and not asked and runs[-1] is None and "data_digest" in origin and not data.public:
         split, rows, notes = _held_out_by_format_1(origin, run_folder, data, Chosen(split, rows, notes))
-    if None in runs:
+    if "changed_since" in origin:
+        notes.append(f"The model has changed since it was loaded, and {NO_RECORD}")
+    elif None in runs:
         notes.append(f"The {'checkpoint that the model started from' if runs[-1] else 'model'} {NO_RECORD}")
     trained = trained_rows(runs, data, pictures, by_person=not (own and own.shares_people))[rows]
     if own and own.shares_people and not data.names_tracks:

@@ -106,7 +106,8 @@ Runs = list[Seen | None]  # the runs that made a model's weights, in order; None
 def runs_behind(origin: Mapping[str, Any], data: Dataset, pictures: np.ndarray) -> Runs:
     """From a model's `origin`. Format 1 has no record, but its digest tells whether it trained on `data`."""
     if "seen" in origin:
-        return [run and Seen.restored(run) for run in origin["seen"]]
+        # A user's own loop is listed first, since the last run is the one that decides the rows to score.
+        return [run and Seen.restored(run) for run in [None] * ("changed_since" in origin) + origin["seen"]]
     if origin.get("data_digest") != labels_digest(data, version=1):
         return [None]
     fold = make_folds(data, origin["protocol"], allow_shared_people=True)[origin["fold"]]

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 from gazeops.errors import InputError
 from gazeops.models import load_model, save_model
@@ -186,3 +187,19 @@ def test_yaw_on_one_side_is_not_mirrored_and_a_shifted_zero_is_refused(tmp_path)
         run_on(tmp_path, yaws(9))
     assert any("No sample is mirrored" in note for note in run_on(tmp_path, yaws(-3))["notes"])
     assert "mirror = false" in (tmp_path / "run/settings.toml").read_text()
+
+
+def test_a_model_that_trains_on_in_a_users_loop_says_that_its_record_is_incomplete(tmp_path, trained):
+    (run, tested), data = trained, trained[0].parent / "data"
+    model = load_model(run).to(torch.float64, memory_format=torch.channels_last).float()
+    assert not any("does not record" in note for note in evaluate(model, data)["notes"])
+    model.loss(model(torch.ones(2, 3, 32, 32)), torch.ones(2, 2)).backward()
+    torch.optim.Adam(model.yaw_head.parameters(), 1e-5).step()
+    save_model(model, file := tmp_path / "changed.safetensors")
+    for results in (
+        evaluate(model, data),
+        evaluate(file, data),
+        tiny_run(tmp_path / "next", init=file, epochs=1),
+    ):
+        assert any("does not record" in note for note in results["notes"])
+    assert set(evaluate(file, data)["people"]) == tested
