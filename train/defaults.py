@@ -17,11 +17,15 @@ BINS_BY_DATA = {
     "mpiifacegaze": {"bins": 28, "bin_width_deg": 3.0},
 }
 # CTA-Net's heads start near zero, and at the trunks' rate they would still be growing when a short run ends.
-BY_MODEL: dict[str, dict[str, Any]] = {"cta": {"lr": 1.5e-4, "head_lr_factor": 5.0, "jitter": True}}
+BY_MODEL: dict[str, dict[str, Any]] = {
+    "cta": {"lr": 1.5e-4, "head_lr_factor": 5.0, "jitter": True, "person_offsets": True}
+}
 # A few faces would replace the norms' statistics and the features with their own. What they can teach is a
 # person's or a camera's bias, which mirroring would cancel.
 FEW_ROWS = 500
-GENTLE = {"lr": 1e-5, "head_lr_factor": 10.0, "freeze_norms": "all", "mirror": False, "jitter": False}
+GENTLE = {"lr": 1e-5, "head_lr_factor": 10.0, "freeze_norms": "all"} | dict.fromkeys(
+    ("mirror", "jitter", "person_offsets"), False
+)
 LOSS_OPTIONS = ("regression", "beta")
 BINS = ("bins", "bin_width_deg")
 
