@@ -95,14 +95,17 @@ def find_earlier(out: Path, resume: bool, given: Mapping[str, Any]) -> Earlier |
         raise InputError(
             f"{path} has format {header[1]}, and this release reads up to {VERSION}; upgrade gazeops"
         )
-    later = {key: value for n, added in ADDED.items() if n > int(header[1]) for key, value in added.items()}
-    earlier = Earlier(later | read_recipe(path), header[2], header[3])
+    earlier = Earlier(added_since(int(header[1])) | read_recipe(path), header[2], header[3])
     # A setting that is cut off must not quietly take its default.
     if not {"model", "data"} <= earlier.settings.keys() or (int(header[1]) > 1 and not header[3]):
         raise damaged_settings(out)
     if Config.of(earlier.settings).flat().keys() - earlier.settings.keys():
         raise damaged_settings(out)
     return earlier
+
+
+def added_since(version: int) -> dict[str, Any]:
+    return {key: value for n, added in ADDED.items() if n > version for key, value in added.items()}
 
 
 def damaged_settings(out: Path) -> InputError:

@@ -184,3 +184,19 @@ def test_a_record_that_is_damaged_or_newer_is_named(tmp_path):
         path.write_text(json.dumps(content))
         with pytest.raises(InputError, match=message):
             sweep_commands(tmp_path, **OWN)
+
+
+def test_a_sweep_from_an_earlier_release_keeps_its_defaults_for_new_seeds(tmp_path):
+    sweep(tmp_path, seeds=1, quiet=True, **tiny_settings("cta", epochs=1, data="generated:20"))
+    assert read_recipe(tmp_path / "defaults/seed-0/settings.toml")["person_offsets"]
+    record, file = (
+        json.loads((tmp_path / "sweep.json").read_text()),
+        tmp_path / "defaults/seed-0/settings.toml",
+    )
+    del record["run_format"]
+    (tmp_path / "sweep.json").write_text(json.dumps(record))
+    file.write_text(file.read_text().replace("format 4", "format 3").replace("person_offsets = true\n", ""))
+    sweep_commands(tmp_path, seeds=2, resume=True)  # writes the record anew
+    old, new = sweep(tmp_path, resume=True, quiet=True)
+    assert (old.seconds, old.error, new.error) == (0, None, None)
+    assert not read_recipe(new.out / "settings.toml")["person_offsets"]

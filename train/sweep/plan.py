@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, Field
 
 from gazeops.errors import InputError
+from gazeops.train import folder
 from gazeops.train.data import open_dataset
 from gazeops.train.recipes import read_recipe
 from gazeops.train.seen import labels_digest
@@ -46,13 +47,15 @@ class Plan(BaseModel):
     common: dict[str, Any]
     rows: list[Row] = Field(min_length=1)
     labels: dict[str, str]  # a digest for each data path
+    run_format: int = 3  # of its first run, whose defaults all must share; 3 where a record does not say
 
     def jobs(self, out: Path) -> Iterator[Job]:
         """Seed by seed, so that a sweep that is cut short has begun every row."""
+        defaults = {"keep_state": False} | folder.added_since(self.run_format)
         for seed in sorted({seed for row in self.rows for seed in row.seeds}):
             for row in self.rows:
                 if seed in row.seeds:
-                    given = {"keep_state": False} | self.common | row.settings | {"seed": seed}
+                    given = defaults | self.common | row.settings | {"seed": seed}
                     yield Job(row.name, seed, row.place(out, seed), given)
 
 
@@ -95,7 +98,7 @@ def make_plan(
         all_seeds = list(range(int(first), int(first) + count))
         rows.append(Row(name=name, folder=_folder_for(name), settings=own, seeds=all_seeds, paper=paper))
     _refuse_twins(rows)
-    return Plan(title=table.title, common=common, rows=rows, labels=labels)
+    return Plan(title=table.title, common=common, rows=rows, labels=labels, run_format=folder.VERSION)
 
 
 def _check_keys(vary: Mapping[str, Sequence[Any]], in_rows: set[str], flags: Mapping[str, Any]) -> None:

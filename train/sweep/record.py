@@ -37,8 +37,8 @@ def read_record(out: Path) -> Plan | None:
     return plan
 
 
-def write_record(out: Path, plan: Plan) -> None:
-    """Adds the plan to what `out` holds, or refuses it and changes nothing."""
+def write_record(out: Path, plan: Plan) -> Plan:
+    """Adds the plan to what `out` holds, and returns the whole; or refuses it and changes nothing."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file; --out needs a folder")
     earlier = read_record(out)
@@ -54,6 +54,7 @@ def write_record(out: Path, plan: Plan) -> None:
     write_atomically(
         out / RECORD, json.dumps({"format_version": VERSION, **_fields(plan)}, indent=2).encode()
     )
+    return plan
 
 
 def _fields(plan: Plan) -> dict[str, Any]:
@@ -65,6 +66,7 @@ def _joined(earlier: Plan, plan: Plan, out: Path) -> Plan:
     begun = {row.folder: seeds for row in earlier.rows if (seeds := _begun_seeds(row, out))}
     if begun:
         _refuse_change(out, _essence(earlier.common, earlier), _essence(plan.common, plan))
+        plan = plan.model_copy(update={"run_format": earlier.run_format})
     new = {row.folder: row for row in plan.rows}
     rows = []
     for old in earlier.rows:

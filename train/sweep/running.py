@@ -111,7 +111,7 @@ def settle(
         plan = make_plan(SweepTable(rows=named or [TableRow()]), vary or {}, seeds, recipe, settings)
     else:
         plan = make_plan(read_table(rows) if rows else SweepTable(), vary or {}, seeds, recipe, settings)
-    write_record(out, plan)
+    plan.run_format = write_record(out, plan).run_format
     return list(plan.jobs(out))
 
 
