@@ -12,6 +12,11 @@ DELAY = 0.02
 launched = []  # the shape of each of the kernel's inputs
 
 
+def delay(x):
+    """Longer for a large tensor, whose real work on a busy machine varies by more than DELAY."""
+    return DELAY * max(1, x.numel() / 250_000)
+
+
 def misbehave(how, out):
     if how == "wrong":
         out[-1, -1] += 1e-3
@@ -20,7 +25,7 @@ def misbehave(how, out):
     elif how == "wrong tail" and out.shape[2] % 64 == 5:
         out[:, :, -1] = 0
     elif how == "slow":
-        time.sleep(2 * DELAY)
+        time.sleep(2 * delay(out))
     elif how == "uncompilable":
         raise SyntaxError("ptxas fatal: out of registers\nand a long log")
     elif how == "crashing":
@@ -44,7 +49,7 @@ class Planted(Op):
         if how == "greedy reference" and x.shape[2] > 400:
             raise torch.OutOfMemoryError("no room for the scores")
         if not torch.compiler.is_compiling():
-            time.sleep(DELAY)  # so that an honest kernel wins
+            time.sleep(delay(x))  # so that an honest kernel wins
         return x.sin()
 
     def allocate(self, x, how):
