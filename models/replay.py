@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from gazeops import graphs
 from gazeops.backend import current_backend
 from gazeops.compat import has_hooks, tables_of
+from gazeops.errors import first_line
 from gazeops.select.choice import for_replay
 
 Results = Sequence[Tensor | None]
@@ -98,7 +99,7 @@ class Replayed:
             _restore(buffers, before)
             problem = None if _agree(graph.run(inputs), expected) else "its results differ"
         except RuntimeError as error:
-            problem = str(error).partition("\n")[0]
+            problem = first_line(error)
         _restore(buffers, after)
         if problem:
             self.stop()

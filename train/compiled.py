@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gazeops.compat import compiled_afresh
-from gazeops.errors import InputError
+from gazeops.errors import InputError, first_line
 from gazeops.models import GazeModel
 from gazeops.models.inference import autocast
 
@@ -56,7 +56,7 @@ class Loss(nn.Module):
             self._prepared.add(key)
         except Exception as error:
             self.compiled = None
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             if self._must_compile:
                 raise InputError(f"the step does not compile ({cause}); set compile=false") from error
             self.say(f"going on without compiling, which failed: {cause}")
