@@ -147,6 +147,8 @@ def _fit(run: Run, plan: FoldPlan, standing: Standing, out: Path) -> list[dict[s
     steps = max(0, (settings.epochs - position.epoch) * plan.schedule.steps - position.step)
     step = TrainStep(model, settings, world.device, distributed=world.size > 1, steps=steps, say=world.say)
     offsets = PersonOffsets(run.crops.data, plan.schedule.rows, world) if settings.person_offsets else None
+    if offsets and len(offsets.values) < 2:  # they average to zero, so each step would work on zeros
+        offsets = None
     if state is not None:
         step.load_optimiser_state(state.optimiser)
         if offsets and state.offsets is not None:
