@@ -55,9 +55,14 @@ def is_fake(x: Any) -> bool:
     return isinstance(x, torch._subclasses.FakeTensor)
 
 
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")  # torch 2.16 has none
+
+
 def is_exporting() -> bool:
     """Under torch 2.10, the public `is_exporting()` is also true inside every torch.compile."""
-    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+    if _HAS_EXPORT_FLAG:
+        return torch.compiler._is_exporting_flag or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
 def transforms_gradients() -> bool:
