@@ -69,6 +69,21 @@ def _with_a_gpus_arithmetic(builder):
     return mock.patch.multiple(builder, create_dot=dot, cast_impl=cast_impl)
 
 
+def _with_boolean_comparisons(builder):
+    """A comparison keeps its operands' type, so a mask from two scalars ends as integers and is refused."""
+    import triton.language as tl
+
+    binary_op = builder.binary_op
+
+    def typed(lhs, rhs, op):
+        result = binary_op(lhs, rhs, op)
+        if result.data.dtype == np.bool_:
+            result.dtype = tl.int1
+        return result
+
+    return mock.patch.object(builder, "binary_op", typed)
+
+
 @functools.cache
 def _interpreted(function):
     from triton.runtime.interpreter import InterpretedFunction
@@ -112,6 +127,7 @@ def interpreted(hopper=True):
                 builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)
             ),
             _with_a_gpus_arithmetic(builder),
+            _with_boolean_comparisons(builder),
             warnings.catch_warnings(action="ignore", category=RuntimeWarning),  # numpy's, about NaN and inf
         ):
             stack.enter_context(patch)
