@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/gazeops demo
 
-test: .venv/.installed .venv/.test-tools
+test: .venv/.installed .venv/.test-tools build/yunet.onnx
 	$(BIN)/ruff check --extend-exclude build .
 	$(BIN)/ruff format --check --exclude build .
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n auto --dist loadgroup
@@ -24,3 +24,6 @@ $(BIN)/pip:
 .venv/.test-tools: pyproject.toml | .venv/.installed
 	$(BIN)/pip install --group test
 	touch $@
+
+build/yunet.onnx: | .venv/.installed
+	$(BIN)/python -m tests.detector_file

@@ -29,7 +29,7 @@ def predict(
     max_frames: Annotated[int | None, typer.Option(help="Stop each video or camera after so many.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace earlier results in --out.")] = False,
     detector: Annotated[
-        Path | None, typer.Option(help="A YuNet ONNX file, in place of the built-in one.")
+        Path | None, typer.Option(help="A YuNet ONNX file, in place of the one from Hugging Face.")
     ] = None,
     min_confidence: Annotated[
         float, typer.Option(help="Keep faces that the detector is this sure of.")

@@ -12,7 +12,7 @@ import numpy as np
 
 from gazeops.errors import InputError
 from gazeops.models.resize import scaled
-from gazeops.models.yunet import Network, open_yunet
+from gazeops.models.yunet import YuNet, default_file
 
 VIDEO_SIZE, VIDEO_SCALE = 640, 0.5
 SIZES = range(64, 65_537)
@@ -20,9 +20,6 @@ LARGE_FACE = 280  # pixels; YuNet learnt on faces of 10 to 300, and cuts larger 
 COARSE_SIDE = 224  # the image's shorter side in the last look for those
 COARSE_STEP = 1 / 5
 MAX_TILE = 2048 * 1536  # pixels in one call, which takes about 80 bytes for each
-MAX_TILE_SIDE = 4096  # yuface's boxes are 16-bit numbers
-# YuNet keeps its 1,000 best guesses, up to 20 for a face, and drops the rest without a word.
-CROWD = 40
 SAME_FACE = 0.4  # the overlap (IoU) of two boxes
 
 Region = tuple[int, int, int, int]  # x, y, width, height
@@ -50,9 +47,9 @@ class Detector:
         self.model_file, self.min_confidence, self.size = model_file, min_confidence, size
 
     @cached_property
-    def network(self) -> Network:
+    def network(self) -> YuNet:
         """Opened on first use, since ready crops need none."""
-        return open_yunet(self.model_file)
+        return YuNet(default_file() if self.model_file is None else Path(self.model_file))
 
     def __call__(self, image: np.ndarray, video: bool = False) -> list[Detection]:
         """The faces in an RGB image, from left to right."""
@@ -79,29 +76,24 @@ class Detector:
         """The confident faces at this scale and at coarser ones, in the pixels of `image`."""
         small = scaled(image, scale)
         rows = self._scan(small)
-        crowded = len(rows) >= CROWD  # a large face may then be lost among the small ones
         inside = ((centres(rows) >= 0) & (centres(rows) < small.shape[1::-1])).all(axis=1)
         rows = rows[(rows[:, 8] >= self.min_confidence) & inside]
         if min(small.shape[:2]) > 1.5 * LARGE_FACE:
             coarse = self._search(small, max(COARSE_STEP, COARSE_SIDE / min(small.shape[:2])))
             large = coarse[sides(coarse) > LARGE_FACE]
-            middling = coarse[crowded & (sides(coarse) > LARGE_FACE / 2)]
-            rows = distinct(large, rows[~parts_of(large, rows)], middling)
+            rows = distinct(large, rows[~parts_of(large, rows)])
         rows[:, :8] *= np.tile(np.divide(image.shape[1::-1], small.shape[1::-1]), 4)
         return rows
 
     def _scan(self, image: np.ndarray) -> np.ndarray:
-        """Every guess at one scale. An image that is too large or too crowded is searched in halves."""
+        """Every guess at one scale. An image that is too large is searched in halves."""
+        if image.shape[0] * image.shape[1] <= MAX_TILE:
+            return self.network(cv2.cvtColor(image, cv2.COLOR_RGB2BGR))
         axis = int(image.shape[0] > image.shape[1])  # 0 for x
         length = image.shape[1 - axis]
-        rows = np.empty((0, 9))
-        if image.shape[0] * image.shape[1] <= MAX_TILE and length <= MAX_TILE_SIDE:
-            rows = self.network(cv2.cvtColor(image, cv2.COLOR_RGB2BGR))
-            if len(rows) < CROWD or length <= COARSE_SIDE:
-                return rows
         # The halves overlap, so that a face on the cut is whole in the half that has its centre.
         middle, margin = length // 2, min(length // 8, round(0.6 * LARGE_FACE))
-        found = [rows]
+        found = []
         for start, stop, direction in ((0, middle + margin, 1), (middle - margin, length, -1)):
             half = self._scan(image[start:stop] if axis else image[:, start:stop])
             half[:, [axis, 4 + axis, 6 + axis]] += start

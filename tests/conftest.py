@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import gazeops
+from tests import detector_file
 
 
 def pytest_collection_modifyitems(items):
@@ -17,6 +18,15 @@ def private_cache(tmp_path_factory):
     """Keeps the tests' crops out of the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GAZEOPS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def fetched_detector():
+    """The file that `make test` has fetched. Without it, the tests go to the hub."""
+    with pytest.MonkeyPatch.context() as patch:
+        if detector_file.FILE.exists():
+            patch.setenv("GAZEOPS_DETECTOR", str(detector_file.FILE))
         yield
 
 

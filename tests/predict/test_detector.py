@@ -1,13 +1,10 @@
 """No face is lost: in a crowd, small in a large photo, or beside a large one."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from gazeops.errors import InputError
-from gazeops.models import yunet
 from gazeops.models.resize import resize
 from gazeops.predict import Detector
 from gazeops.train.data import open_dataset
@@ -30,10 +27,11 @@ def assert_found(found, squares):
     assert (np.abs(eyes - middles[:, None]) < boxes[:, None, 2:] / 2).all()
 
 
-def test_a_crowd_of_more_faces_than_yunet_keeps(face):
-    crowd = np.tile(resize(face, 48, 48), (18, 16, 1))
-    assert len(Detector().network(crowd[..., ::-1])) < 18 * 16
-    assert_found(Detector()(crowd), [(48 * x, 48 * y, 48) for x in range(16) for y in range(18)])
+# OpenCV would keep 5,000 guesses by default, which is too few for the second crowd.
+@pytest.mark.parametrize(("rows", "columns"), [(18, 16), (32, 32)])
+def test_a_crowd(face, rows, columns):
+    crowd = np.tile(resize(face, 48, 48), (rows, columns, 1))
+    assert_found(Detector()(crowd), [(48 * x, 48 * y, 48) for x in range(columns) for y in range(rows)])
 
 
 @pytest.mark.parametrize(("width", "height", "video"), [(6000, 1600, False), (2160, 3840, True)])
@@ -52,33 +50,7 @@ def test_a_face_at_the_far_end_of_a_strip():
     assert 33_040 < face.box[0] < 33_080
 
 
-@pytest.fixture
-def workers():
-    if Detector().network is not yunet.run_yuface:
-        pytest.skip("yuface does not run here")
-    yunet._stop_workers()
-    return yunet._idle_workers
-
-
-def test_threads_get_their_own_faces_from_workers_that_are_replaced(workers, monkeypatch):
-    monkeypatch.setattr(yunet, "CALLS_PER_WORKER", 4)
+def test_threads_get_their_own_faces_in_silence(capfd):
     with ThreadPoolExecutor(2) as pool:
         assert [len(found) for found in pool.map(Detector(), map(scene, [0, 1, 2] * 3))] == [0, 1, 2] * 3
-    assert sum(worker.calls for worker in workers) in (1, 5)
-
-
-def test_a_worker_that_dies_costs_one_picture(workers):
-    detector = Detector()
-    detector(scene(1))
-    workers[0].process.kill()
-    with pytest.raises(InputError, match="detector stopped"):
-        detector(scene(1))
-    assert len(detector(scene(1))) == 1
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_process_does_not_share_the_workers(workers):
-    Detector()(scene(1))
-    if not (child := os.fork()):
-        os._exit(len(workers))
-    assert (os.waitpid(child, 0)[1], len(workers)) == (0, 1)
+    assert not capfd.readouterr().err

@@ -1,10 +1,11 @@
-"""YuNet from an ONNX file: `--detector`, and the download on platforms without the built-in one."""
+"""Where YuNet's file comes from: `--detector`, the environment, or the hub."""
 
-import huggingface_hub
+import shutil
+
+import huggingface_hub.constants
 import numpy as np
 import onnx
 import pytest
-import torch
 from onnx import TensorProto, helper, numpy_helper
 
 from gazeops.errors import InputError
@@ -55,12 +56,41 @@ def test_a_model_file_is_run(model_file):
         assert_finds_the_red_cell(Detector(model_file))
 
 
-def test_without_the_built_in_detector_the_file_comes_from_the_hub(model_file, monkeypatch):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_: model_file)
+def test_the_environment_names_the_default_file(model_file, monkeypatch):
+    monkeypatch.setenv("GAZEOPS_DETECTOR", str(model_file))
     assert_finds_the_red_cell(Detector())
-    monkeypatch.setattr(
-        huggingface_hub, "hf_hub_download", lambda *_: model_file.with_name("absent").read_text()
-    )
-    with pytest.raises(InputError, match=r"could not be downloaded.*--detector"):
+    model_file.unlink()
+    with pytest.raises(InputError, match=r"cannot read .*yunet.onnx"):
+        assert_finds_the_red_cell(Detector())
+
+
+@pytest.fixture
+def hub_cache(tmp_path, monkeypatch):
+    """An empty one, and no way to the hub."""
+    monkeypatch.delenv("GAZEOPS_DETECTOR", raising=False)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    return tmp_path / "hub"
+
+
+def test_the_file_comes_from_the_hub_once(model_file, hub_cache, monkeypatch):
+    asked = []
+
+    def download(repository, name):
+        asked.append((repository, name))
+        folder, commit = hub_cache / f"models--{repository.replace('/', '--')}", "0" * 40
+        for part in ("refs", f"snapshots/{commit}"):
+            (folder / part).mkdir(parents=True)
+        (folder / "refs/main").write_text(commit)
+        return shutil.copy(model_file, folder / "snapshots" / commit / name)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    for _ in range(2):
+        assert_finds_the_red_cell(Detector())
+    assert asked == [("opencv/face_detection_yunet", "face_detection_yunet_2023mar.onnx")]
+
+
+@pytest.mark.usefixtures("hub_cache")
+def test_without_the_hub_the_error_names_the_ways_out():
+    with pytest.raises(InputError, match=r"could not be downloaded.*GAZEOPS_DETECTOR.*--detector"):
         assert_finds_the_red_cell(Detector())
