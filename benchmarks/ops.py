@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,8 +14,6 @@ from gazeops.benchmarks.machine import Machine
 from gazeops.benchmarks.memory import peak_bytes
 from gazeops.errors import first_line
 from gazeops.timing import Timing, time_in_turns
-
-Result = TypeVar("Result")
 
 # Relative error, in norm, past which two results are not the same computation.
 _SAME = {torch.float32: 5e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
@@ -90,7 +87,7 @@ class Field:
         _check(contender, found, self._expected or found)
         self._expected = self._expected or found
 
-    def _attempt(self, contender: Contender, action: Callable[[], Result]) -> Result | None:
+    def _attempt[Result](self, contender: Contender, action: Callable[[], Result]) -> Result | None:
         try:
             return action() if contender in self.contenders else None
         except Exception as error:
@@ -100,7 +97,7 @@ class Field:
             self.contenders.remove(contender)
             return None
 
-    def _each(self, action: Callable[[Contender], Result]) -> dict[Contender, Result]:
+    def _each[Result](self, action: Callable[[Contender], Result]) -> dict[Contender, Result]:
         results = {c: self._attempt(c, functools.partial(action, c)) for c in list(self.contenders)}
         return {c: result for c, result in results.items() if result is not None}
 

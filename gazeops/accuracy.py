@@ -19,7 +19,7 @@ _ZERO = 2.0**-36
 _FEW, _ODDS = 64, 1000
 _WIDEST_FACTOR, _WIDEST_FLOOR = 16, 1 / 16
 
-Relayout = Callable[[Tensor], Tensor]
+type Relayout = Callable[[Tensor], Tensor]
 
 
 def _largest(x: Tensor) -> float:

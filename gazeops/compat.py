@@ -9,17 +9,15 @@ import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as every_module
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def constant_under_compile(function: Function) -> Function:
+def constant_under_compile[Function: Callable[..., Any]](function: Function) -> Function:
     """torch.compiler.assume_constant_result, which would import the whole compiler to set this mark."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

@@ -7,11 +7,8 @@ same 32 streams over and over.
 
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
-
-Result = TypeVar("Result")
 
 _POOL = 32
 
@@ -28,7 +25,7 @@ def _stream_for(graph: torch.cuda.CUDAGraph, device: torch.device) -> torch.cuda
     raise RuntimeError(f"{_POOL} CUDA graphs are alive, and there is no stream for another")
 
 
-def record(call: Callable[[], Result], device: torch.device) -> tuple[Callable[[], None], Result]:
+def record[Result](call: Callable[[], Result], device: torch.device) -> tuple[Callable[[], None], Result]:
     """Run `call` once, then record it. Gives the graph's replay, and the results that each replay refills."""
     with torch.cuda.device(device):
         graph, outer = torch.cuda.CUDAGraph(), torch.cuda.current_stream()

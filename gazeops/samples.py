@@ -18,7 +18,7 @@ from gazeops.ops.strips.linked import LINKED_POOL
 from gazeops.ops.strips.pool import POOL
 from gazeops.select.calls import Call, Shape
 
-Sample = tuple[Op, Call]
+type Sample = tuple[Op, Call]
 Extent = Literal["small", "quick", "full"]
 
 # "quick" takes the first of each list. The maps are [B, C, H, W], the tokens [B, heads, N, D].

@@ -5,13 +5,10 @@ import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 
 from gazeops.compat import keep_gpu_busy
-
-Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass
@@ -37,7 +34,7 @@ def _mean_ms(call: Callable[[], object], repeats: int, device: torch.device, hea
     return start.elapsed_time(end) / repeats
 
 
-def time_in_turns(
+def time_in_turns[Key: Hashable](
     calls: Mapping[Key, Callable[[], object]],
     device: torch.device,
     rounds: int,

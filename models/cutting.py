@@ -14,7 +14,7 @@ from gazeops.models.resize import resize
 EYE_WIDTH = 0.3  # of the face crop's side
 STRIP_ASPECT = 36 / 60  # height over width of the eye strips that the public data sets use
 
-Numbers = Sequence[float] | np.ndarray
+type Numbers = Sequence[float] | np.ndarray
 
 
 class Cut(NamedTuple):

@@ -22,7 +22,7 @@ COARSE_STEP = 1 / 5
 MAX_TILE = 2048 * 1536  # pixels in one call, which takes about 80 bytes for each
 SAME_FACE = 0.4  # the overlap (IoU) of two boxes
 
-Region = tuple[int, int, int, int]  # x, y, width, height
+type Region = tuple[int, int, int, int]  # x, y, width, height
 
 
 class Detection(NamedTuple):

@@ -24,8 +24,8 @@ from gazeops.models.preprocess import EYE_SIZE
 
 TOLERANCE_DEG = 0.05
 
-Inputs = dict[str, Tensor]
-Exported = tuple[bytes, Callable[[Inputs], Tensor]]  # a file's content, and that content loaded to run
+type Inputs = dict[str, Tensor]
+type Exported = tuple[bytes, Callable[[Inputs], Tensor]]  # a file's content, and that content loaded to run
 
 
 class AnglesOnly(nn.Module):

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-Box = Sequence[float] | np.ndarray  # x, y, width and height, in pixels
+type Box = Sequence[float] | np.ndarray  # x, y, width and height, in pixels
 # Distances between placements, in sides of the face.
 SAME = 0.1  # the detector's own box wanders this much
 ALIKE = 0.3  # a model bears this much; crops that differ by more among themselves show whole scenes

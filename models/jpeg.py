@@ -21,7 +21,8 @@ SPARE_BYTES = re.compile(r"(\d+) extraneous bytes")
 MAX_SPARE_BYTES = 16  # encoders round their output up to a word or two; more is data that was misread
 KEPT_ZEROS = 8  # a scan's own last bytes may be zeros
 
-Segment = tuple[int, bytes, bytes]  # the marker's number, the segment, and what follows it up to the next
+# The marker's number, the segment, and what follows it up to the next.
+type Segment = tuple[int, bytes, bytes]
 
 
 def lost_data(content: bytes, header: JpegImageFile) -> str | None:

@@ -20,7 +20,7 @@ from gazeops.models.preprocess import FaceInput
 from gazeops.nn import CrissCrossAttention, SelfAttention, StripPoolGate
 from gazeops.ops.criss_cross import reference as criss_cross
 
-Pixel = tuple[float, float]  # x and y, as shares of the crop's side
+type Pixel = tuple[float, float]  # x and y, as shares of the crop's side
 LEFT_EYE = (0.33, 0.38)  # roughly, in a face that looks ahead
 SENSITIVITY_CELLS = 16
 

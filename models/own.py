@@ -18,7 +18,7 @@ from gazeops.models.base import GazeModel, GazeOutput
 from gazeops.models.options import OWN, OwnOptions
 from gazeops.models.preprocess import EYE_SIZE, EyeInput, FaceInput
 
-Network = nn.Module | Callable[..., nn.Module] | str  # a module, a factory, or "package.module:factory"
+type Network = nn.Module | Callable[..., nn.Module] | str  # a module, a factory, or "package.module:factory"
 HOW_TO_GIVE = "pass it again, as --model package.module:factory or from Python as model="
 
 

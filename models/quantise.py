@@ -24,7 +24,7 @@ MAX_LOSS_DEG = 0.3
 LEAST_MATRIX_SIDE = 128  # smaller products gain nothing from 8 bits
 LEAST_PATCH = 8  # a ViT's patch embedding takes no time, and in 8 bits it alone moves the angles by a degree
 
-Labelled = tuple[tuple[Tensor, ...], Tensor]  # a model's [B, C, H, W] uint8 inputs, and [B, 2] labels
+type Labelled = tuple[tuple[Tensor, ...], Tensor]  # a model's [B, C, H, W] uint8 inputs, and [B, 2] labels
 
 
 class Int8Check(NamedTuple):

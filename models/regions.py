@@ -9,7 +9,8 @@ from gazeops.models.cutting import Cut, cut_photo, cut_region
 from gazeops.models.framing import Box
 from gazeops.models.resize import resize
 
-FindFaces = Callable[[np.ndarray], Sequence[Any]]  # the detector: each face has a `box` and `eye_centres`
+# The detector: each face has a `box` and `eye_centres`.
+type FindFaces = Callable[[np.ndarray], Sequence[Any]]
 
 
 def face_in_crop(detector: FindFaces, crop: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:

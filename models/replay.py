@@ -13,7 +13,7 @@ from gazeops.compat import has_hooks, tables_of
 from gazeops.errors import first_line
 from gazeops.select.choice import for_replay
 
-Results = Sequence[Tensor | None]
+type Results = Sequence[Tensor | None]
 
 MAX_SHAPES = 4  # each graph keeps its activations' memory; further shapes run as plain calls
 TOLERANCE = 0.05  # in norm; two plain runs differ too, where torch's kernels add with atomics

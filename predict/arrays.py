@@ -12,8 +12,8 @@ from PIL import Image
 from gazeops.errors import InputError
 from gazeops.predict.sources import Frame, Source
 
-Picture = np.ndarray | Image.Image
-Pictures = Iterable[Picture | tuple[float, Picture]]  # each may come after its time in seconds
+type Picture = np.ndarray | Image.Image
+type Pictures = Iterable[Picture | tuple[float, Picture]]  # each may come after its time in seconds
 GIVEN = Source("video", "frames", Path("frames"))
 
 

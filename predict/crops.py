@@ -13,7 +13,7 @@ from gazeops.models.regions import cut_rectangle, face_in_crop, face_in_image, w
 from gazeops.predict.faces import Face
 
 # A face whose angles are still to come, and the crops to get them from.
-Located = list[tuple[Face, Cut]]
+type Located = list[tuple[Face, Cut]]
 
 
 def ready_crop(model: GazeModel, detector: Detector, image: np.ndarray, track: int | None) -> Located:

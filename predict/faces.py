@@ -7,8 +7,8 @@ import torch
 
 from gazeops.models.geometry import angles_to_vectors
 
-Point = tuple[float, float]
-Vector = tuple[float, float, float]
+type Point = tuple[float, float]
+type Vector = tuple[float, float, float]
 
 
 class Face(NamedTuple):

@@ -46,8 +46,8 @@ class Window(NamedTuple):
         return face if face and self.distance(face.box) <= REACH else None
 
 
-Sighting = tuple[Detection, Window]
-Place = tuple[Window, bool]  # and whether a face is likely there
+type Sighting = tuple[Detection, Window]
+type Place = tuple[Window, bool]  # and whether a face is likely there
 
 
 class Follower:

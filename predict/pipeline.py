@@ -4,12 +4,8 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from itertools import count
-from typing import TypeVar
 
 from gazeops.models.workers import cores, map_ahead
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 MAX_THREADS = 8  # each may hold a decoded photo of 150 MB
 
@@ -18,7 +14,7 @@ def stage_threads() -> int:
     return min(cores(), MAX_THREADS)
 
 
-def stage(
+def stage[Item, Result](
     function: Callable[[Item], Result], items: Generator[Item, None, None], ahead: int
 ) -> Generator[Result, None, None]:
     """`map`, in order, with `items` running on one other thread and `function` on several.

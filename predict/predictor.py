@@ -26,7 +26,7 @@ from gazeops.predict.search import Found, search_video
 from gazeops.predict.smoothing import Smoother, Smoothing
 from gazeops.predict.sources import Frame, Inputs, Source, find_sources, frames_of, is_name, noting_problem
 
-Frames = Generator[Frame, None, None]
+type Frames = Generator[Frame, None, None]
 
 
 class Predictor:

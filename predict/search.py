@@ -11,8 +11,8 @@ from gazeops.predict.pipeline import stage, stage_threads
 from gazeops.predict.sources import Frame, noting_problem
 from gazeops.predict.sweeps import Planner, Sweep, sweep
 
-Found = tuple[Frame, list[Detection], list[int]]  # with the track number of each face
-Swept = tuple[Frame, Sweep | None]  # None where no sweep was due
+type Found = tuple[Frame, list[Detection], list[int]]  # with the track number of each face
+type Swept = tuple[Frame, Sweep | None]  # None where no sweep was due
 
 
 def search_video(

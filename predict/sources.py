@@ -23,7 +23,7 @@ VIDEOS = re.compile(
 COPY_MARK = ".gaze"
 CAMERA = re.compile(r"(?:camera|webcam)(?::(\d{1,3}))?|/dev/video(\d{1,3})")
 
-Inputs = str | Path | int | Iterable[str | Path | int]
+type Inputs = str | Path | int | Iterable[str | Path | int]
 
 
 class Source(NamedTuple):

@@ -11,7 +11,7 @@ LABEL = (0, 200, 90)
 TILE, GAP, CAPTION = 160, 4, 18
 SUBPIXEL_BITS = 4
 
-Numbers = Sequence[float] | np.ndarray
+type Numbers = Sequence[float] | np.ndarray
 
 
 def draw_gaze(

@@ -7,7 +7,7 @@ from gazeops.report.latex import tabular
 from gazeops.report.page import Table, printable
 from gazeops.report.tables import csv_bytes
 
-Comparison = Mapping[str, Any]  # as in comparison.json
+type Comparison = Mapping[str, Any]  # as in comparison.json
 # What the papers' figures are errors on.
 PUBLISHED = {"gaze360": "Gaze360 front 180°", "mpiifacegaze": "MPIIFaceGaze", "rtgene": "RT-GENE"}
 NONE = "–"

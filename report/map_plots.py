@@ -28,7 +28,7 @@ SIDE = 192  # pixels of a drawn face
 GAP = 0.04  # between two faces, in sides
 CAPTION = 0.14
 
-Images = Sequence[Tensor]  # batches of uint8 crops: the faces and, if the model takes them, each eye
+type Images = Sequence[Tensor]  # batches of uint8 crops: the faces and, if the model takes them, each eye
 
 
 def map_legend(names: Iterable[str]) -> str:

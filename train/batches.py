@@ -1,14 +1,11 @@
 """A batch as a model's arguments, and its augmentations."""
 
-from typing import TypeVar
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from gazeops.train.data import Batch, Faces
 
-AnyBatch = TypeVar("AnyBatch", Batch, Faces)
 JITTER_ZOOM = 0.075
 JITTER_DRAWS = 9  # for each sample: zoom, x, y; three channel gains; brightness, contrast, saturation
 
@@ -18,7 +15,7 @@ def images_of(batch: Batch | Faces) -> tuple[Tensor, ...]:
     return tuple(x for x in (batch.face, batch.left_eye, batch.right_eye) if x is not None)
 
 
-def mirror(batch: AnyBatch, chosen: Tensor | None = None) -> AnyBatch:
+def mirror[AnyBatch: (Batch, Faces)](batch: AnyBatch, chosen: Tensor | None = None) -> AnyBatch:
     """Flip the chosen samples, by default a random half: the eyes change places and yaw changes sign."""
     if chosen is None:
         chosen = torch.rand(len(batch.face), device=batch.face.device) < 0.5
@@ -40,7 +37,9 @@ def mirror_angles(angles: Tensor, chosen: Tensor) -> Tensor:
     return torch.stack([torch.where(chosen, -yaw, yaw), pitch], 1)
 
 
-def jitter(batch: AnyBatch, draws: Tensor | None = None, zoom: float = JITTER_ZOOM) -> AnyBatch:
+def jitter[AnyBatch: (Batch, Faces)](
+    batch: AnyBatch, draws: Tensor | None = None, zoom: float = JITTER_ZOOM
+) -> AnyBatch:
     """Change the framing and colours, but not the gaze: at random, or by [B, JITTER_DRAWS] numbers in ±1.
 
     The image is zoomed by up to `zoom`, and shifted by up to half that share of its side.

@@ -100,7 +100,8 @@ class Seen:
         return ours | (here > elsewhere) | (named & ((here > 0) | (elsewhere == 0)))
 
 
-Runs = list[Seen | None]  # the runs that made a model's weights, in order; None for one that left no record
+# The runs that made a model's weights, in order; None for one that left no record.
+type Runs = list[Seen | None]
 
 
 def runs_behind(origin: Mapping[str, Any], data: Dataset, pictures: np.ndarray) -> Runs:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +17,6 @@ from torch import Tensor
 from gazeops.devices import choose_device
 from gazeops.errors import InputError
 
-T = TypeVar("T")
 PATIENCE = timedelta(days=7)  # one machine may have its crops cached while another decodes for hours
 
 
@@ -64,7 +63,7 @@ class World:
         if self.size > 1:
             dist.broadcast(tensor, 0)
 
-    def on_main(self, job: Callable[[], T]) -> T:
+    def on_main[T](self, job: Callable[[], T]) -> T:
         """Run `job` in the first process, and give all of them its result or its error.
 
         Only that process touches the run's folder, so machines need not share a disk.
@@ -77,7 +76,7 @@ class World:
             raise outcome[0]
         return outcome[0]
 
-    def on_each(self, job: Callable[[], T]) -> T:
+    def on_each[T](self, job: Callable[[], T]) -> T:
         """Run `job` in every process, and wait for the slowest. An error in one is raised in all."""
         if self.size == 1:
             return job()

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from gazeops.errors import InputError
 
-Shape = tuple[int, ...]
-Function = Callable[..., Any]
+type Shape = tuple[int, ...]
+type Function = Callable[..., Any]
 
 
 @dataclass

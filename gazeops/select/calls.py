@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gazeops.compat import example_of
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 # Where the call is made: as a plain call, inside a CUDA graph, or inside a compiled model.
 Setting = Literal["eager", "replayed", "compiled"]
 

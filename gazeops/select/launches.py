@@ -2,14 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar
 
 from torch import Tensor
 
 from gazeops.select.machine import machine_of
 
-Setting = TypeVar("Setting")
-Chooser = Callable[[str, Sequence[str]], str]
+type Chooser = Callable[[str, Sequence[str]], str]
 
 _GRID_SCALES = {"usual tiles": 1.0, "larger tiles": 0.5, "smaller tiles": 2.0}
 
@@ -17,7 +15,7 @@ _GRID_SCALES = {"usual tiles": 1.0, "larger tiles": 0.5, "smaller tiles": 2.0}
 _chooser: Chooser | None = None
 
 
-def pick(x: Tensor, launch: str, candidates: Mapping[str, Setting]) -> Setting:
+def pick[Setting](x: Tensor, launch: str, candidates: Mapping[str, Setting]) -> Setting:
     """The candidate that `gazeops tune` kept for x's device, or else the first.
 
     `launch` names the kernel and all that its best setting depends on, as in "attention backward bfloat16

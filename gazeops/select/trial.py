@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -20,9 +20,9 @@ from gazeops.timing import time_in_turns
 if TYPE_CHECKING:
     from gazeops.ops.base import Op
 
-Result = TypeVar("Result")
-Function = Callable[..., Any]
-Note = Callable[[], contextlib.AbstractContextManager[None]]  # held while a kernel runs; see Records.note
+type Function = Callable[..., Any]
+# Held while a kernel runs; see Records.note.
+type Note = Callable[[], contextlib.AbstractContextManager[None]]
 
 # A check needs float64, so it takes fewer samples than a large call, and shortens very long sides.
 _CHECKED_ELEMENTS = 2**21
@@ -34,7 +34,7 @@ class DeviceLost(RuntimeError):
     """A kernel has left the GPU unusable for this process."""
 
 
-def apart(job: Callable[[], Result], device: torch.device, compiles: bool = False) -> Result:
+def apart[Result](job: Callable[[], Result], device: torch.device, compiles: bool = False) -> Result:
     """Run on a new thread, which has none of the caller's autocast, grad mode, hooks, tracing or streams."""
 
     index = device.index if device.type == "cuda" else -1

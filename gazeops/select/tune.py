@@ -23,7 +23,7 @@ from gazeops.select.records import Records, Verdict, digest, write_json
 if TYPE_CHECKING:
     from gazeops.ops.base import Op
 
-Job = tuple["Op", Call]
+type Job = tuple["Op", Call]
 
 _NOISE = 1.02  # a later candidate must win by this much
 

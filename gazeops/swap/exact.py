@@ -21,7 +21,7 @@ from gazeops.swap.rewrites.formats import as_nchw, format_of_map
 from gazeops.swap.rewrites.sdpa import beats_sdpa, sdpa_arguments, with_strides_of_sdpa
 from gazeops.swap.rewrites.trunks import convolution_pays
 
-Forward = Callable[..., Any]
+type Forward = Callable[..., Any]
 _SDPA = F.scaled_dot_product_attention
 
 

@@ -1,7 +1,7 @@
 """`accelerate` and `restore`: the walk over a model."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,8 +10,6 @@ from gazeops.errors import first_line
 from gazeops.swap.fused_class import install, remove
 from gazeops.swap.report import Report
 from gazeops.swap.survey import Swap, apart, survey
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def _is_ours(layer: nn.Module) -> bool:
@@ -64,7 +62,7 @@ class _Walk:
                 self.settle(leaf, survey(leaf))
 
 
-def accelerate(model: Model, report: Callable[[Report], Any] | None = print) -> Model:
+def accelerate[Model: nn.Module](model: Model, report: Callable[[Report], Any] | None = print) -> Model:
     """Run the model's convolutions, norms, strip layers and attentions on our ops, in place.
 
     Args:
@@ -94,7 +92,7 @@ def accelerate(model: Model, report: Callable[[Report], Any] | None = print) -> 
     return model
 
 
-def restore(model: Model) -> Model:
+def restore[Model: nn.Module](model: Model) -> Model:
     """Undo `accelerate`, in place.
 
     Args:

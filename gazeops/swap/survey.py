@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,7 +19,6 @@ from gazeops.swap.proof import prove
 from gazeops.swap.rewrites import trunks
 from gazeops.swap.tracing import own_class
 
-Result = TypeVar("Result")
 _SDPA_NAMES = {"scaled_dot_product_attention", "ALL_ATTENTION_FUNCTIONS"}  # the second is Hugging Face's
 
 
@@ -42,7 +41,7 @@ class Swap:
         return bool(self.programs) and all(p.reads.repeat(layer, in_any_mode=True) for p in self.programs)
 
 
-def apart(job: Callable[[], Result]) -> Result:
+def apart[Result](job: Callable[[], Result]) -> Result:
     """Run on a new thread, which has none of the caller's modes (autocast, a default device) or debugger."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(job).result()

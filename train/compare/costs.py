@@ -15,7 +15,7 @@ from gazeops.models.preprocess import EYE_SIZE
 from gazeops.timing import time_in_turns
 from gazeops.train.compare.entries import Entry, checkpoint_of
 
-Networks = Network | Sequence[Network] | Mapping[str, Network] | None
+type Networks = Network | Sequence[Network] | Mapping[str, Network] | None
 ROUNDS = 9
 
 

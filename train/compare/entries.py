@@ -17,8 +17,8 @@ from gazeops.train.outputs import run_name
 from gazeops.train.sweep.plan import Plan
 from gazeops.train.sweep.record import OF_THE_MACHINE, read_record
 
-Folders = str | Path | Sequence[str | Path]
-Runs = Folders | Mapping[str, Folders]
+type Folders = str | Path | Sequence[str | Path]
+type Runs = Folders | Mapping[str, Folders]
 
 
 @dataclass(eq=False)

@@ -33,8 +33,8 @@ KEEP_SECONDS = 30 * 24 * 3600
 ROWS_PER_COMMIT = 1024
 FOLDER_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")
 
-Shapes = dict[str, tuple[int, ...]]  # of one row, by file
-MakeRow = Callable[[int], list[np.ndarray]]  # one uint8 array for each file
+type Shapes = dict[str, tuple[int, ...]]  # of one row, by file
+type MakeRow = Callable[[int], list[np.ndarray]]  # one uint8 array for each file
 
 
 def cache_root() -> Path:

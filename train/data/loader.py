@@ -12,7 +12,7 @@ from gazeops.models.workers import map_ahead
 from gazeops.train.data.cache import RowFile, open_cache
 from gazeops.train.data.dataset import Dataset
 
-Rows = np.ndarray | Tensor | Sequence[int]
+type Rows = np.ndarray | Tensor | Sequence[int]
 
 
 class Batch(NamedTuple):

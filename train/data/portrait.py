@@ -14,7 +14,7 @@ HAIRS = [(34, 28, 28), (74, 48, 34), (122, 76, 42), (176, 86, 42), (222, 184, 10
 IRISES = [(84, 52, 30), (122, 84, 40), (56, 108, 164), (62, 122, 86), (92, 108, 122)]
 WHITE, INK = (250, 250, 248), (28, 22, 24)
 
-Colour = tuple[float, ...] | np.ndarray
+type Colour = tuple[float, ...] | np.ndarray
 
 
 class Looks(NamedTuple):

@@ -22,8 +22,8 @@ from gazeops.train.sweep.tables import SweepTable, TableRow, read_table
 from gazeops.train.sweep.words import train_command
 from gazeops.train.world import World
 
-Rows = str | Path | Mapping[str, Mapping[str, Any]] | None
-Vary = Mapping[str, Sequence[Any]] | None
+type Rows = str | Path | Mapping[str, Mapping[str, Any]] | None
+type Vary = Mapping[str, Sequence[Any]] | None
 
 
 class Outcome(NamedTuple):

@@ -16,7 +16,7 @@ from gazeops.swap.rewrites.sdpa import beats_sdpa, broadcasts_to, fits, sdpa_arg
 from gazeops.swap.rewrites.sites import between, is_ordinary, pays, replace
 from gazeops.swap.tracing import Unprovable
 
-Step = tuple[str, Any]  # what is done to the scores, and with what
+type Step = tuple[str, Any]  # what is done to the scores, and with what
 
 
 def _unpacked(tensors: Any) -> Any:

@@ -8,7 +8,7 @@ from gazeops.train.data.dataset import Dataset
 from gazeops.train.data.readers import gaze360, gazehub, generated, mpii, packed, rtgene, table
 from gazeops.train.data.readers.text import any_case
 
-Reader = Callable[[Path], Dataset]
+type Reader = Callable[[Path], Dataset]
 
 # A file that gives each layout away, and the reader of the folder that holds it.
 LAYOUTS: dict[str, Reader] = {
