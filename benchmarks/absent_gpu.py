@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from gazeops import extension
 from gazeops.ops import kernels, triton_launcher
+from gazeops.ops.attention import whole_lines
 from gazeops.select import launches
 
 # The most shared memory that one block can have, in bytes, by compute capability.
@@ -40,7 +41,10 @@ class Launch(NamedTuple):
 
 @contextlib.contextmanager
 def posing_as(architecture: int, driver: Any, cuda_kernels: Any) -> Iterator[None]:
-    """Inside, ops take CPU tensors for this GPU's, with stand-ins for Triton's driver and the CUDA C++."""
+    """Inside, ops take CPU tensors for this GPU's, with stand-ins for Triton's driver and the CUDA C++.
+
+    All attention goes to Triton, as it does in a build without nvcc.
+    """
     # Triton keeps binaries apart by device, so each architecture gets a number that no real GPU has.
     driver.get_current_device = lambda: architecture
     driver.get_current_stream = lambda device: 0
@@ -52,6 +56,7 @@ def posing_as(architecture: int, driver: Any, cuda_kernels: Any) -> Iterator[Non
         mock.patch.object(kernels, "compiled", return_value=cuda_kernels),
         mock.patch("torch.cuda.get_device_capability", return_value=divmod(architecture, 10)),
         mock.patch.object(triton_launcher, "_plans", {}),
+        mock.patch.object(whole_lines, "available", return_value=False),
     ):
         triton_launcher.is_hopper.cache_clear()
         try:

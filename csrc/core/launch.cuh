@@ -12,6 +12,7 @@ namespace gazeops::cuda {
 
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffff;
+constexpr int kSharedBytes = 227 << 10;  // the most that a block gets on Hopper, the only GPU where we ask for any
 
 __device__ __forceinline__ unsigned warp_index() { return blockIdx.x * (blockDim.x / kWarp) + threadIdx.x / kWarp; }
 
@@ -21,19 +22,30 @@ int multiprocessors(const Tensor& on);
 // Calls `enqueue` with the tensor's GPU current and torch's stream for it, and throws if it returns an error.
 void on_stream_of(const Tensor& on, const std::function<cudaError_t(cudaStream_t)>& enqueue);
 
-// Runs a one-dimensional grid, which may be empty, on the GPU that holds `on`.
+// Runs a one-dimensional grid, which may be empty, on the GPU that holds `on`. Each block gets `shared_bytes`.
 template <typename... Parameters, typename... Arguments>
-void launch(const Tensor& on, void (*kernel)(Parameters...), int64_t blocks, int threads, Arguments... arguments) {
+void launch_with_shared(const Tensor& on, void (*kernel)(Parameters...), int64_t blocks, int threads, int shared_bytes,
+                        Arguments... arguments) {
   if (blocks == 0) return;
   // Well inside CUDA's limit, and low enough for kernels to number their warps in 32 bits.
   STD_TORCH_CHECK(blocks * ceil_div(threads, kWarp) <= INT32_MAX, "the tensor is too large for one CUDA grid");
   on_stream_of(on, [&](cudaStream_t stream) {
+    // Always the same limit, since another thread may be about to launch this kernel with more.
+    if (shared_bytes > 0) {
+      if (auto error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes)) return error;
+    }
     cudaLaunchConfig_t config = {};
+    config.dynamicSmemBytes = shared_bytes;
     config.gridDim = dim3(blocks);
     config.blockDim = dim3(threads);
     config.stream = stream;
     return cudaLaunchKernelEx(&config, kernel, arguments...);
   });
+}
+
+template <typename... Parameters, typename... Arguments>
+void launch(const Tensor& on, void (*kernel)(Parameters...), int64_t blocks, int threads, Arguments... arguments) {
+  launch_with_shared(on, kernel, blocks, threads, 0, arguments...);
 }
 
 }  // namespace gazeops::cuda

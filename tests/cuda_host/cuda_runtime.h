@@ -19,6 +19,7 @@
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __grid_constant__
 #define __shared__ static
 
 struct dim3 {
@@ -38,22 +39,29 @@ enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
 using cudaStream_t = void*;
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
   cudaStream_t stream;
 };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+inline cudaError_t cudaFuncSetAttribute(auto*, cudaFuncAttribute, int) { return cudaSuccess; }
 
 namespace cuda_host {
 
-cudaError_t run_grid(dim3 grid, dim3 block, const std::function<void()>& thread);
+cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
 
-// Every lane of the warp gives a word and takes that of lane `source`.
-uint64_t exchange(unsigned mask, uint64_t word, unsigned source);
+inline char* shared_memory;  // the launch's own allocation, so the sanitizer knows where it ends
+
+// Every lane of the warp gives up to six words, and sees those of all lanes until the next exchange.
+struct Words {
+  uint32_t of[6];
+};
+const Words* exchange(unsigned mask, const Words& words);
 
 template <typename T>
 T shuffle(unsigned mask, T value, unsigned source) {
-  uint64_t word = 0;
-  std::memcpy(&word, &value, sizeof value);
-  word = exchange(mask, word, source);
-  std::memcpy(&value, &word, sizeof value);
+  Words words = {};
+  std::memcpy(&words, &value, sizeof value);
+  std::memcpy(&value, exchange(mask, words) + source, sizeof value);
   return value;
 }
 
@@ -62,10 +70,11 @@ T shuffle(unsigned mask, T value, unsigned source) {
 template <typename... Parameters, typename... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                Arguments... arguments) {
-  return cuda_host::run_grid(config->gridDim, config->blockDim, [&] { kernel(arguments...); });
+  return cuda_host::run_grid(*config, [&] { kernel(arguments...); });
 }
 
 void __syncthreads();
+inline void __syncwarp() { cuda_host::exchange(0xffffffff, {}); }
 
 template <typename T>
 T __shfl_xor_sync(unsigned mask, T value, int bits) {
@@ -75,6 +84,7 @@ T __shfl_xor_sync(unsigned mask, T value, int bits) {
 using std::max;
 using std::min;
 #define __expf expf  // glibc declares the name
+inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }

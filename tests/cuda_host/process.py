@@ -36,7 +36,7 @@ def runtime_libraries():
 
 def build(sources):
     """A library of these sources. It is kept in build/, so that parallel and later test runs share it."""
-    headers = [*CSRC.rglob("*.cuh"), *SHIM.glob("*.h")]
+    headers = [*CSRC.rglob("*.cuh"), *SHIM.glob("*.h"), *SHIM.rglob("*.cuh")]
     headers += CSRC.rglob("*.h")
     sources = [*sources, SHIM / "runtime.cpp"]
     digest = hashlib.sha256(

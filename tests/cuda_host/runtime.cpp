@@ -4,6 +4,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <vector>
 
 #include "core/launch.cuh"
 
@@ -28,7 +29,7 @@ struct Barrier {
 
 struct Warp {
   Barrier barrier;
-  uint64_t words[2][kWarp];  // by the round's parity: a lane may be one shuffle ahead of another
+  Words words[2][kWarp];  // by the round's parity: a lane may be one shuffle ahead of another
 };
 
 Fiber scheduler, fibers[kMaxThreads];
@@ -88,25 +89,37 @@ void run_block(unsigned threads, bool backward) {
   for (int idle_rounds = 0; block.members > 0; idle_rounds = progress ? 0 : idle_rounds + 1) {
     if (idle_rounds > 1) fail("threads wait for others that never reach the same barrier or shuffle");
     progress = false;
-    for (unsigned i = 0; i < threads; ++i) {
-      threadIdx = dim3(backward ? threads - 1 - i : i, 0, 0);
-      if (!fibers[threadIdx.x].finished) switch_to(scheduler, fibers[threadIdx.x]);
+    for (unsigned first = 0; first < threads; first += kWarp) {
+      // A warp runs as far ahead of the others as it can.
+      const bool before = progress;
+      bool moved = false;
+      for (int idle_turns = 0; idle_turns < 2; idle_turns = progress ? 0 : idle_turns + 1) {
+        progress = false;
+        for (unsigned i = first; i < std::min(first + kWarp, threads); ++i) {
+          threadIdx = dim3(backward ? threads - 1 - i : i, 0, 0);
+          if (!fibers[threadIdx.x].finished) switch_to(scheduler, fibers[threadIdx.x]);
+        }
+        moved |= progress;
+      }
+      progress = before || moved;
     }
   }
 }
 
 }  // namespace
 
-uint64_t exchange(unsigned mask, uint64_t word, unsigned source) {
+const Words* exchange(unsigned mask, const Words& own) {
   if (mask != 0xffffffff) fail("only shuffles of whole warps are emulated");
   Warp& warp = warps[threadIdx.x / kWarp];
-  uint64_t* words = warp.words[warp.barrier.round % 2];
-  words[threadIdx.x % kWarp] = word;
+  Words* words = warp.words[warp.barrier.round % 2];
+  words[threadIdx.x % kWarp] = own;
   wait(warp.barrier);
-  return words[source];
+  return words;
 }
 
-cudaError_t run_grid(dim3 grid, dim3 threads, const std::function<void()>& thread) {
+cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {
+  const dim3 grid = config.gridDim, threads = config.blockDim;
+  if (config.dynamicSmemBytes > gazeops::cuda::kSharedBytes) return cudaErrorInvalidConfiguration;
   if (grid.x == 0 || threads.x == 0 || threads.x > kMaxThreads) return cudaErrorInvalidConfiguration;
   ++cuda_host_launches;
   kernel = &thread;
@@ -114,6 +127,8 @@ cudaError_t run_grid(dim3 grid, dim3 threads, const std::function<void()>& threa
   blockDim = threads;
   for (unsigned i = 0; i < grid.x; ++i) {
     blockIdx = dim3(i, 0, 0);
+    std::vector<char> memory(config.dynamicSmemBytes, -1);  // NaN in every dtype
+    shared_memory = memory.data();
     run_block(threads.x, i % 2);
   }
   return cudaSuccess;

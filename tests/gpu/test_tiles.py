@@ -17,7 +17,7 @@ criss_cross = functools.partial(gazeops.criss_cross_attention, scale=0.2)
 
 
 @pytest.fixture(params=["hopper", "ampere"] + ["cuda"] * torch.cuda.is_available())
-def randn(request):
+def randn(request, monkeypatch):
     """Makes bfloat16 inputs for the interpreter with each kind of GPU's settings, and for a real GPU."""
     generator = torch.Generator().manual_seed(0)
     device = "cuda" if request.param == "cuda" else "cpu"
@@ -26,6 +26,7 @@ def randn(request):
         return torch.randn(shape, generator=generator).to(device, torch.bfloat16)
 
     if device == "cuda":
+        monkeypatch.setattr("gazeops.ops.attention.whole_lines.available", lambda device: False)
         yield make
     else:
         with interpreted(hopper=request.param == "hopper"):

@@ -9,7 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gazeops.ops.attention import triton_backward, triton_forward, triton_mask_gradient, triton_statistics
+from gazeops.ops.attention import (
+    triton_backward,
+    triton_forward,
+    triton_mask_gradient,
+    triton_statistics,
+    whole_lines,
+)
 from gazeops.ops.attention.triton_settings import (
     Settings,
     for_mask_gradient,
@@ -75,6 +81,8 @@ def attention(
     lse: Tensor,
     cross: bool = False,
 ) -> None:
+    if whole_lines.take(q, v, mask, cross):
+        return whole_lines.attention(q, k, v, scale, out, lse, cross)
     planar = _planar("forward", out, v) if cross else 0
     # Where the rows are read in place, `out` is free until they write it.
     q, k, staged_v = readable(q, k, v, room=out if planar else None)
@@ -195,6 +203,8 @@ def attention_backward(
     dmask: Tensor | None,
     cross: bool = False,
 ) -> None:
+    if whole_lines.take(q, v, mask, cross):
+        return whole_lines.attention_backward(grad, q, k, v, out, lse, scale, dq, dk, dv, cross)
     planar = _planar("backward", dv, grad, v, out) if cross else 0
     if planar:
         staged_grad = staged_like(grad, room=dv)

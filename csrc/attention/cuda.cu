@@ -1,0 +1,158 @@
+// Attention in 16 bits on lines so short that one block takes a whole line. Tensors are [sample, line, position,
+// channel]. Criss-cross attention (`cross`) runs along the columns, then along the rows, which take up their result.
+#include <cstdlib>
+
+#include "attention/backward.cuh"
+#include "attention/forward.cuh"
+
+namespace gazeops::cuda::attention {
+namespace {
+
+constexpr int kLongest = 128, kHeadBlocks = 13, kWidest = 128;
+constexpr int kReservedBytes = 1 << 10;  // of shared memory, beside each block's own
+
+int knob(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
+
+class Call {
+ public:
+  Call(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& lse, double scale, bool cross)
+      : q_(q), sizes_(sizes_of<4>(q, "q")), v_width_(sizes_of<4>(v, "v")[3]) {
+    const auto [samples, lines, length, width] = sizes_;
+    STD_TORCH_CHECK(q.element_size() == 2, "q must be float16 or bfloat16");
+    STD_TORCH_CHECK(0 < width && width <= kWidest && 0 < v_width_ && v_width_ < 1 << 30, "q and v must have a width that the kernels take");
+    const bool is_head = !cross && length <= kSide * kHeadBlocks && std::max(width, v_width_) <= kSlice;
+    STD_TORCH_CHECK(is_head || std::max(length, cross ? lines : 0) <= kLongest, "q must have shorter lines");
+    STD_TORCH_CHECK(length > 0 && (!cross || lines > 1), "q must have a token, and two rows for criss-cross attention");
+    STD_TORCH_CHECK(samples * std::max(lines, length) < 1 << 30, "q must have fewer lines");
+    rows.q = lines_of(q, "q", width), rows.k = lines_of(k, "k", width), rows.v = lines_of(v, "v", v_width_);
+    rows.lse = words_of(lse, "lse");
+    rows.scale = scale, rows.lines = lines, rows.count = samples * lines, rows.length = length;
+    rows.shift = std::bit_width<unsigned>(std::max<int>(width, kSide) - 1) + 1;
+    rows.slices = ceil_div(v_width_, kSlice);
+    rows.resumes = cross;
+    rows.reverse = cross && knob("X_REVERSE", 1);
+  }
+
+  Lines like_q(const Tensor& t, const char* name, bool final = false) const { return lines_of(t, name, sizes_[3], final); }
+  Lines like_v(const Tensor& t, const char* name, bool final = false) const { return lines_of(t, name, v_width_, final); }
+
+  double* words_of(const Tensor& t, const char* name) const {
+    expect(t, name, {sizes_[0], sizes_[1], sizes_[2]}, q_, ScalarType::Double);
+    STD_TORCH_CHECK(t.is_contiguous(), name, " must be contiguous");
+    return static_cast<double*>(t.data_ptr());
+  }
+
+  static Pass turned(Pass o) {
+    for (Lines* x : {&o.q, &o.k, &o.v, &o.earlier, &o.result, &o.grad, &o.dq, &o.dk}) std::swap(x->line_step, x->step);
+    const int lines = o.length;
+    o.count = o.count / o.lines * lines, o.length = o.lines, o.lines = lines;
+    o.columns = true, o.resumes = o.reverse = false;
+    return o;
+  }
+
+  Pass rows = {};
+
+ private:
+  // A final result may have any strides, and lack the channels that fill the inputs' last vector.
+  Lines lines_of(const Tensor& t, const char* name, int64_t width, bool final = false) const {
+    const int64_t own = sizes_of<4>(t, name)[3];
+    expect(t, name, {sizes_[0], sizes_[1], sizes_[2], final && ceil_div(own, 8) * 8 == width ? own : width}, q_);
+    const auto steps = t.strides();
+    const uintptr_t bits = reinterpret_cast<uintptr_t>(t.data_ptr()) | 2 * (steps[0] | steps[1] | steps[2] | own);
+    const bool vectors = steps[3] == 1 && bits % 16 == 0;
+    STD_TORCH_CHECK(final || vectors, name, " must have its channels in aligned 16-byte vectors");
+    return {static_cast<uint16_t*>(t.data_ptr()), steps[0], steps[1], steps[2], steps[3], int(own), vectors};
+  }
+
+  const Tensor& q_;
+  const std::array<int64_t, 4> sizes_;
+  const int64_t v_width_;
+};
+
+// Takes the deepest ring that leaves room for as many blocks on a multiprocessor as the shallowest does.
+template <typename Ring, int Blocks>
+void launch_on_ring(void (*kernel)(Pass), Pass o, const Tensor& on, int most_resident) {
+  const auto resident = [&](int stages) {
+    o.stages = stages;
+    return std::min((kSharedBytes + kReservedBytes) / (Ring::bytes(o) + kReservedBytes), most_resident);
+  };
+  int stages = 2;
+  while (stages < knob("X_STAGES", 4) && (o.slices == 1 || stages < o.slices) && resident(stages + 1) == resident(2)) ++stages;
+  const int64_t filling = resident(stages) * multiprocessors(on);
+  STD_TORCH_CHECK(filling > 0, "q must be narrower for lines of this length");
+  launch_with_shared(on, kernel, o.slices == 1 ? std::min<int64_t>(o.count, filling) : o.count, Blocks * kWarp, Ring::bytes(o), o);
+}
+
+// Calls body(T{}, the number of blocks as a constant).
+template <typename Body>
+void with_blocks(const Pass& o, const Tensor& on, const Body& body) {
+  const auto choose = [&](auto element) {
+    const auto fits = [&]<int Blocks>() {
+      if (o.length <= kSide * Blocks) body(element, std::integral_constant<int, Blocks>{});
+      return o.length <= kSide * Blocks;
+    };
+    [&]<int... Blocks>() { (fits.template operator()<Blocks>() || ...); }.template operator()<1, 2, 3, 4, 7, 8, kHeadBlocks>();
+  };
+  on.scalar_type() == ScalarType::BFloat16 ? choose(BFloat16{}) : choose(Half{});
+}
+
+void run_forward(const Pass& o, const Tensor& on) {
+  with_blocks(o, on, [&]<typename T, int Blocks>(T, std::integral_constant<int, Blocks>) {
+    launch_on_ring<ForwardRing<T, Blocks>, Blocks>(forward<T, Blocks>, o, on, 16 / Blocks);
+  });
+}
+
+void run_backward(const Pass& o, const Tensor& on) {
+  with_blocks(o, on, [&]<typename T, int Blocks>(T, std::integral_constant<int, Blocks>) {
+    if constexpr (Blocks == kHeadBlocks) {
+      const int64_t blocks = std::min<int64_t>(o.count, multiprocessors(on));
+      launch_with_shared(on, backward_of_heads<T, Blocks>, blocks, Blocks * kWarp, Head<T, Blocks>::kBytes, o);
+    } else {
+      launch_on_ring<BackwardRing<T, Blocks>, Blocks>(backward<T, Blocks>, o, on, Blocks < 8 ? 16 / Blocks : 1);
+    }
+  });
+}
+
+using Optional = std::optional<Tensor>;
+
+// The columns leave their results in the `partial` tensors, which may be the final ones.
+void lines_forward(Tensor q, Tensor k, Tensor v, double scale, Tensor out, Tensor lse, Optional partial) {
+  Call call(q, k, v, lse, scale, partial.has_value());
+  Pass& o = call.rows;
+  o.result = call.like_v(out, "out", true);
+  if (partial) {
+    Pass columns = o;
+    o.earlier = columns.result = call.like_v(*partial, "partial");
+    run_forward(Call::turned(columns), q);
+  }
+  run_forward(o, q);
+}
+
+void lines_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, double scale, Tensor dq, Tensor dk,
+                    Tensor dv, Optional statistics, Optional partial_dq, Optional partial_dk, Optional partial_dv) {
+  const bool cross = statistics.has_value();
+  STD_TORCH_CHECK(cross == !!partial_dq && cross == !!partial_dk && cross == !!partial_dv,
+                  "statistics must be given together with the partial gradients");
+  Call call(q, k, v, lse, scale, cross);
+  Pass& o = call.rows;
+  o.grad = call.like_v(grad, "grad"), o.earlier = call.like_v(out, "out");
+  o.dq = call.like_q(dq, "dq", true), o.dk = call.like_q(dk, "dk", true), o.result = call.like_v(dv, "dv", true);
+  if (cross) {
+    o.statistics = call.words_of(*statistics, "statistics");
+    Pass columns = o;
+    o.earlier_dq = columns.dq = call.like_q(*partial_dq, "partial_dq");
+    o.earlier_dk = columns.dk = call.like_q(*partial_dk, "partial_dk");
+    o.earlier = columns.result = call.like_v(*partial_dv, "partial_dv");
+    run_backward(Call::turned(columns), q);
+  }
+  run_backward(o, q);
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(gazeops_kernels, CUDA, m) {
+  m.impl("line_attention", TORCH_BOX(&lines_forward));
+  m.impl("line_attention_backward", TORCH_BOX(&lines_backward));
+}
+
+}  // namespace gazeops::cuda::attention

@@ -1,0 +1,136 @@
+// Attention forward on lines that fit a block. A warp holds the weights of 16 queries for all keys in its registers,
+// and the slices of v stream past them.
+#pragma once
+
+#include "attention/pass.cuh"
+
+namespace gazeops::cuda::attention {
+
+template <typename T, int Blocks>
+using ForwardRing = Ring<T, Blocks, 2>;  // v, and the result
+
+// A row of a square lies in four neighbouring lanes.
+template <typename Join>
+__device__ __forceinline__ float over_row(float x, const Join& join) {
+  x = join(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return join(x, __shfl_xor_sync(kAllLanes, x, 2));
+}
+
+// The softmax of a thread's two rows, as far as it has come.
+struct Softmax {
+  float top[2] = {-0x1p127f, -0x1p127f};  // finite, so that scores of -inf give no NaN
+  float total[2] = {};                    // of this thread's own weights
+
+  // The weights of `Count` blocks of keys. What came before them is to be multiplied by `decay`.
+  template <int First, int Count, typename T, typename Ring>
+  __device__ __forceinline__ void add(const Pass& o, const Ring& ring, Operand<T>* weights, float (&decay)[2]) {
+    Sums<T> scores[Count];
+#pragma unroll 1
+    for (int panel = 0; kSide * panel < o.q.width; ++panel) {
+      const Operand<T> q = ring.q().left(own_block(), panel);
+#pragma unroll
+      for (int j = 0; j < Count; ++j) scores[j].add(q, ring.k().right_transposed(First + j, panel));
+    }
+    float most[2] = {top[0], top[1]};
+#pragma unroll
+    for (int j = 0; j < Count; ++j) {
+      const int keys = o.length - kSide * (First + j);
+      const bool diagonal = o.columns && First + j == own_block();
+#pragma unroll
+      for (int e = 0; e < 8; ++e) scores[j].at[e] = __fmul_rn(scores[j].at[e], o.scale);
+      if (keys < kSide || diagonal) {
+#pragma unroll
+        for (int e = 0; e < 8; ++e) {
+          if (column_of(e) >= keys || (diagonal && column_of(e) == row_of(e))) scores[j].at[e] = -INFINITY;
+        }
+      }
+#pragma unroll
+      for (int e = 0; e < 8; ++e) most[half_of(e)] = fmaxf(most[half_of(e)], scores[j].at[e]);
+    }
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      most[h] = over_row(most[h], [](float a, float b) { return fmaxf(a, b); });
+      decay[h] = exponential(top[h] - most[h]);
+      top[h] = most[h], total[h] *= decay[h];
+    }
+#pragma unroll
+    for (int j = 0; j < Count; ++j) {
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        scores[j].at[e] = exponential(scores[j].at[e] - top[half_of(e)]);
+        total[half_of(e)] += scores[j].at[e];
+      }
+      weights[First + j] = scores[j].rounded();
+    }
+  }
+};
+
+template <typename T, int Blocks>
+__global__ void __launch_bounds__(Blocks * kWarp, 16 / Blocks) forward(const __grid_constant__ Pass o) {
+  // The scores of more than eight blocks would not fit the registers at once.
+  constexpr int kFirst = Blocks > 8 ? (Blocks + 1) / 2 : Blocks;
+  const auto fetch = [&](const ForwardRing<T, Blocks>& into, const Line& line, int slice) {
+    if (!o.resumes) return;
+    into.slice(1).fetch(own_block(), o.earlier, line, slice * kSlice);
+    if (slice == 0) o.fetch_words(into.words(), o.lse, line);
+  };
+  ForwardRing<T, Blocks> ring{o};
+  ring.fill(fetch);
+  for (unsigned index = blockIdx.x; index < o.count; index += gridDim.x) {
+    ring.arrive();
+    ring.meet(fetch, index, 0);
+    const Line line = o.line(index);
+
+    // The columns' result acts as one more key: its score is its log-sum-exp, and its value is its output.
+    Softmax softmax;
+    float share[2] = {}, decay[2], inverse[2];
+    if (o.resumes) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        const double lse = ptx::shared<double>(ring.words() + 8 * (kSide * own_block() + row_of(2 * h)));
+        if (lse == -INFINITY) continue;
+        softmax.top[h] = lse, share[h] = exponential(lse - softmax.top[h]);
+        softmax.total[h] = share[h] / 4;
+      }
+    }
+    Operand<T> weights[Blocks];
+    softmax.add<0, kFirst>(o, ring, weights, decay);
+    share[0] *= decay[0], share[1] *= decay[1];
+    if constexpr (kFirst < Blocks) softmax.add<kFirst, Blocks - kFirst>(o, ring, weights, decay);
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      softmax.total[h] = over_row(softmax.total[h], [](float a, float b) { return a + b; });
+      inverse[h] = __fdividef(1.f, softmax.total[h]);
+    }
+    if (const int h = lane() % 2, position = kSide * own_block() + row_of(2 * h); lane() % 4 < 2 && position < o.length) {
+      const double top = h ? softmax.top[1] : softmax.top[0];
+      o.lse[o.pixel(line, position)] = top + logf(h ? softmax.total[1] : softmax.total[0]);
+    }
+
+    for (int slice = 0;;) {
+      const Tile<T> v = ring.slice(0), result = ring.slice(1);
+      // Two panels at a time, since one chain of sums would leave the tensor cores waiting.
+#pragma unroll 1
+      for (int first = 0; first < kSlice / kSide && slice * kSlice + first * kSide < o.v.width; first += 2) {
+        Sums<T> sums[2];
+#pragma unroll
+        for (int p = 0; p < 2; ++p) {
+          if (o.resumes) sums[p] = Sums<T>::of(result.left(own_block(), first + p)).scale_rows(share);
+        }
+#pragma unroll
+        for (int j = 0; j < Blocks; ++j) {
+#pragma unroll
+          for (int p = 0; p < 2; ++p) (j == kFirst ? sums[p].scale_rows(decay) : sums[p]).add(weights[j], v.right(j, first + p));
+        }
+#pragma unroll
+        for (int p = 0; p < 2; ++p) result.put(own_block(), first + p, sums[p].scale_rows(inverse).rounded());
+      }
+      result.write(own_block(), o.result, line, slice * kSlice);
+      if (++slice == o.slices) break;
+      ring.arrive();
+      ring.meet(fetch, index, slice);
+    }
+  }
+}
+
+}  // namespace gazeops::cuda::attention
