@@ -2,8 +2,8 @@
 // channel]. Criss-cross attention (`cross`) runs along the columns, then along the rows, which take up their result.
 #include <cstdlib>
 
-#include "attention/backward.cuh"
 #include "attention/forward.cuh"
+#include "attention/head_backward.cuh"
 
 namespace gazeops::cuda::attention {
 namespace {
@@ -23,18 +23,26 @@ class Call {
     const bool is_head = !cross && length <= kSide * kHeadBlocks && std::max(width, v_width_) <= kSlice;
     STD_TORCH_CHECK(is_head || std::max(length, cross ? lines : 0) <= kLongest, "q must have shorter lines");
     STD_TORCH_CHECK(length > 0 && (!cross || lines > 1), "q must have a token, and two rows for criss-cross attention");
-    STD_TORCH_CHECK(samples * std::max(lines, length) < 1 << 30, "q must have fewer lines");
+    STD_TORCH_CHECK(samples * lines * length < 1 << 30, "q must have fewer tokens");
     rows.q = lines_of(q, "q", width), rows.k = lines_of(k, "k", width), rows.v = lines_of(v, "v", v_width_);
     rows.lse = words_of(lse, "lse");
     rows.scale = scale, rows.lines = lines, rows.count = samples * lines, rows.length = length;
-    rows.shift = std::bit_width<unsigned>(std::max<int>(width, kSide) - 1) + 1;
-    rows.slices = ceil_div(v_width_, kSlice);
+    rows.panels = ceil_div(width, kSide), rows.slices = ceil_div(v_width_, kSlice);
     rows.resumes = cross;
     rows.reverse = cross && knob("X_REVERSE", 1);
   }
 
-  Lines like_q(const Tensor& t, const char* name, bool final = false) const { return lines_of(t, name, sizes_[3], final); }
-  Lines like_v(const Tensor& t, const char* name, bool final = false) const { return lines_of(t, name, v_width_, final); }
+  Lines like_q(const Tensor& t, const char* name) const { return lines_of(t, name, sizes_[3]); }
+  Lines like_v(const Tensor& t, const char* name) const { return lines_of(t, name, v_width_); }
+
+  // It may have any strides, and lack the channels that fill the last vector of `like`.
+  Result result(const Tensor& t, const char* name, const Lines& like) const {
+    const int64_t width = sizes_of<4>(t, name)[3];
+    if (width == like.width && has_vectors(t)) return {lines_of(t, name, width)};
+    expect(t, name, {sizes_[0], sizes_[1], sizes_[2], ceil_div(width, 8) * 8 == like.width ? width : like.width}, q_);
+    const auto steps = t.strides();
+    return {{.width = int(width)}, {static_cast<uint16_t*>(t.data_ptr()), steps[0], steps[1], steps[2], steps[3]}};
+  }
 
   double* words_of(const Tensor& t, const char* name) const {
     expect(t, name, {sizes_[0], sizes_[1], sizes_[2]}, q_, ScalarType::Double);
@@ -43,7 +51,9 @@ class Call {
   }
 
   static Pass turned(Pass o) {
-    for (Lines* x : {&o.q, &o.k, &o.v, &o.earlier, &o.result, &o.grad, &o.dq, &o.dk}) std::swap(x->line_step, x->step);
+    for (Lines* x : {&o.q, &o.k, &o.v, &o.earlier, &o.grad, &o.result.lines, &o.dq.lines, &o.dk.lines}) {
+      std::swap(x->line_step, x->step);
+    }
     const int lines = o.length;
     o.count = o.count / o.lines * lines, o.length = o.lines, o.lines = lines;
     o.columns = true, o.resumes = o.reverse = false;
@@ -53,15 +63,18 @@ class Call {
   Pass rows = {};
 
  private:
-  // A final result may have any strides, and lack the channels that fill the inputs' last vector.
-  Lines lines_of(const Tensor& t, const char* name, int64_t width, bool final = false) const {
-    const int64_t own = sizes_of<4>(t, name)[3];
-    expect(t, name, {sizes_[0], sizes_[1], sizes_[2], final && ceil_div(own, 8) * 8 == width ? own : width}, q_);
+  static bool has_vectors(const Tensor& t) {
     const auto steps = t.strides();
-    const uintptr_t bits = reinterpret_cast<uintptr_t>(t.data_ptr()) | 2 * (steps[0] | steps[1] | steps[2] | own);
-    const bool vectors = steps[3] == 1 && bits % 16 == 0;
-    STD_TORCH_CHECK(final || vectors, name, " must have its channels in aligned 16-byte vectors");
-    return {static_cast<uint16_t*>(t.data_ptr()), steps[0], steps[1], steps[2], steps[3], int(own), vectors};
+    return steps[3] == 1 && (reinterpret_cast<uintptr_t>(t.data_ptr()) | 2 * (steps[0] | steps[1] | steps[2] | t.size(3))) % 16 == 0;
+  }
+
+  Lines lines_of(const Tensor& t, const char* name, int64_t width) const {
+    expect(t, name, {sizes_[0], sizes_[1], sizes_[2], width}, q_);
+    STD_TORCH_CHECK(has_vectors(t), name, " must have its channels in aligned 16-byte vectors");
+    const auto steps = t.strides();
+    const int64_t span = (sizes_[0] - 1) * steps[0] + (sizes_[1] - 1) * steps[1] + (sizes_[2] - 1) * steps[2] + width;
+    STD_TORCH_CHECK(span / 8 <= UINT32_MAX, name, " must span less than 64 GiB");
+    return {static_cast<uint4*>(t.data_ptr()), unsigned(steps[0] / 8), unsigned(steps[1] / 8), unsigned(steps[2] / 8), int(width)};
   }
 
   const Tensor& q_;
@@ -83,9 +96,12 @@ void launch_on_ring(void (*kernel)(Pass), Pass o, const Tensor& on, int most_res
   launch_with_shared(on, kernel, o.slices == 1 ? std::min<int64_t>(o.count, filling) : o.count, Blocks * kWarp, Ring::bytes(o), o);
 }
 
-// Calls body(T{}, the number of blocks as a constant).
+// Finishes `o`, and calls body(T{}, the number of blocks as a constant).
 template <typename Body>
-void with_blocks(const Pass& o, const Tensor& on, const Body& body) {
+void with_blocks(Pass& o, const Tensor& on, const Body& body) {
+  if (o.count == 0) return;
+  o.bits = 30 + std::bit_width(o.lines - 1);  // exact for indices under 2^30
+  o.reciprocal = ceil_div(int64_t(1) << o.bits, o.lines);
   const auto choose = [&](auto element) {
     const auto fits = [&]<int Blocks>() {
       if (o.length <= kSide * Blocks) body(element, std::integral_constant<int, Blocks>{});
@@ -96,17 +112,18 @@ void with_blocks(const Pass& o, const Tensor& on, const Body& body) {
   on.scalar_type() == ScalarType::BFloat16 ? choose(BFloat16{}) : choose(Half{});
 }
 
-void run_forward(const Pass& o, const Tensor& on) {
+void run_forward(Pass o, const Tensor& on) {
   with_blocks(o, on, [&]<typename T, int Blocks>(T, std::integral_constant<int, Blocks>) {
     launch_on_ring<ForwardRing<T, Blocks>, Blocks>(forward<T, Blocks>, o, on, 16 / Blocks);
   });
 }
 
-void run_backward(const Pass& o, const Tensor& on) {
+void run_backward(Pass o, const Tensor& on) {
   with_blocks(o, on, [&]<typename T, int Blocks>(T, std::integral_constant<int, Blocks>) {
     if constexpr (Blocks == kHeadBlocks) {
       const int64_t blocks = std::min<int64_t>(o.count, multiprocessors(on));
-      launch_with_shared(on, backward_of_heads<T, Blocks>, blocks, Blocks * kWarp, Head<T, Blocks>::kBytes, o);
+      if (knob("X_OWN", 2) == 1) return launch_with_shared(on, head_backward<T, Blocks, 1>, blocks, Blocks * kWarp, Head<T, Blocks>::kBytes, o);
+      launch_with_shared(on, head_backward<T, Blocks, 2>, blocks, ceil_div(Blocks, 2) * kWarp, Head<T, Blocks>::kBytes, o);
     } else {
       launch_on_ring<BackwardRing<T, Blocks>, Blocks>(backward<T, Blocks>, o, on, Blocks < 8 ? 16 / Blocks : 1);
     }
@@ -119,10 +136,11 @@ using Optional = std::optional<Tensor>;
 void lines_forward(Tensor q, Tensor k, Tensor v, double scale, Tensor out, Tensor lse, Optional partial) {
   Call call(q, k, v, lse, scale, partial.has_value());
   Pass& o = call.rows;
-  o.result = call.like_v(out, "out", true);
+  o.result = call.result(out, "out", o.v);
   if (partial) {
     Pass columns = o;
-    o.earlier = columns.result = call.like_v(*partial, "partial");
+    o.earlier = call.like_v(*partial, "partial");
+    columns.result = {o.earlier};
     run_forward(Call::turned(columns), q);
   }
   run_forward(o, q);
@@ -136,13 +154,14 @@ void lines_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tenso
   Call call(q, k, v, lse, scale, cross);
   Pass& o = call.rows;
   o.grad = call.like_v(grad, "grad"), o.earlier = call.like_v(out, "out");
-  o.dq = call.like_q(dq, "dq", true), o.dk = call.like_q(dk, "dk", true), o.result = call.like_v(dv, "dv", true);
+  o.dq = call.result(dq, "dq", o.q), o.dk = call.result(dk, "dk", o.q), o.result = call.result(dv, "dv", o.v);
   if (cross) {
     o.statistics = call.words_of(*statistics, "statistics");
     Pass columns = o;
-    o.earlier_dq = columns.dq = call.like_q(*partial_dq, "partial_dq");
-    o.earlier_dk = columns.dk = call.like_q(*partial_dk, "partial_dk");
-    o.earlier = columns.result = call.like_v(*partial_dv, "partial_dv");
+    o.earlier_dq = call.like_q(*partial_dq, "partial_dq");
+    o.earlier_dk = call.like_q(*partial_dk, "partial_dk");
+    o.earlier = call.like_v(*partial_dv, "partial_dv");
+    columns.dq = {o.earlier_dq}, columns.dk = {o.earlier_dk}, columns.result = {o.earlier};
     run_backward(Call::turned(columns), q);
   }
   run_backward(o, q);

@@ -26,8 +26,8 @@ struct Softmax {
   __device__ __forceinline__ void add(const Pass& o, const Ring& ring, Operand<T>* weights, float (&decay)[2]) {
     Sums<T> scores[Count];
 #pragma unroll 1
-    for (int panel = 0; kSide * panel < o.q.width; ++panel) {
-      const Operand<T> q = ring.q().left(own_block(), panel);
+    for (int panel = 0; panel < o.panels; ++panel) {
+      const Operand<T> q = ring.q().left(warp(), panel);
 #pragma unroll
       for (int j = 0; j < Count; ++j) scores[j].add(q, ring.k().right_transposed(First + j, panel));
     }
@@ -35,13 +35,14 @@ struct Softmax {
 #pragma unroll
     for (int j = 0; j < Count; ++j) {
       const int keys = o.length - kSide * (First + j);
-      const bool diagonal = o.columns && First + j == own_block();
+      const bool diagonal = o.columns && First + j == warp();
 #pragma unroll
       for (int e = 0; e < 8; ++e) scores[j].at[e] = __fmul_rn(scores[j].at[e], o.scale);
       if (keys < kSide || diagonal) {
+        const int left = ptx::unknown(keys);
 #pragma unroll
         for (int e = 0; e < 8; ++e) {
-          if (column_of(e) >= keys || (diagonal && column_of(e) == row_of(e))) scores[j].at[e] = -INFINITY;
+          if (column_of(e) >= left || (diagonal && column_of(e) == row_of(e))) scores[j].at[e] = -INFINITY;
         }
       }
 #pragma unroll
@@ -69,17 +70,17 @@ template <typename T, int Blocks>
 __global__ void __launch_bounds__(Blocks * kWarp, 16 / Blocks) forward(const __grid_constant__ Pass o) {
   // The scores of more than eight blocks would not fit the registers at once.
   constexpr int kFirst = Blocks > 8 ? (Blocks + 1) / 2 : Blocks;
-  const auto fetch = [&](const ForwardRing<T, Blocks>& into, const Line& line, int slice) {
+  const auto fetch = [&](const ForwardRing<T, Blocks>& into, const Tokens& tokens, int slice) {
     if (!o.resumes) return;
-    into.slice(1).fetch(own_block(), o.earlier, line, slice * kSlice);
-    if (slice == 0) o.fetch_words(into.words(), o.lse, line);
+    into.slice(1).fetch(warp(), o.earlier, tokens, slice * kSlice);
+    if (slice == 0) o.fetch_words(into.words(), o.lse, tokens);
   };
   ForwardRing<T, Blocks> ring{o};
   ring.fill(fetch);
   for (unsigned index = blockIdx.x; index < o.count; index += gridDim.x) {
     ring.arrive();
     ring.meet(fetch, index, 0);
-    const Line line = o.line(index);
+    const Tokens tokens = o.tokens(index);
 
     // The columns' result acts as one more key: its score is its log-sum-exp, and its value is its output.
     Softmax softmax;
@@ -87,7 +88,7 @@ __global__ void __launch_bounds__(Blocks * kWarp, 16 / Blocks) forward(const __g
     if (o.resumes) {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        const double lse = ptx::shared<double>(ring.words() + 8 * (kSide * own_block() + row_of(2 * h)));
+        const double lse = ptx::shared<double>(ring.words() + 8 * tokens.position(row_of(2 * h)));
         if (lse == -INFINITY) continue;
         softmax.top[h] = lse, share[h] = exponential(lse - softmax.top[h]);
         softmax.total[h] = share[h] / 4;
@@ -102,20 +103,20 @@ __global__ void __launch_bounds__(Blocks * kWarp, 16 / Blocks) forward(const __g
       softmax.total[h] = over_row(softmax.total[h], [](float a, float b) { return a + b; });
       inverse[h] = __fdividef(1.f, softmax.total[h]);
     }
-    if (const int h = lane() % 2, position = kSide * own_block() + row_of(2 * h); lane() % 4 < 2 && position < o.length) {
+    if (const int h = lane() % 2; lane() % 4 < 2 && row_of(2 * h) < tokens.count) {
       const double top = h ? softmax.top[1] : softmax.top[0];
-      o.lse[o.pixel(line, position)] = top + logf(h ? softmax.total[1] : softmax.total[0]);
+      o.lse[o.pixel(tokens, row_of(2 * h))] = top + logf(h ? softmax.total[1] : softmax.total[0]);
     }
 
     for (int slice = 0;;) {
-      const Tile<T> v = ring.slice(0), result = ring.slice(1);
+      const Slice<T> v = ring.slice(0), result = ring.slice(1);
       // Two panels at a time, since one chain of sums would leave the tensor cores waiting.
 #pragma unroll 1
-      for (int first = 0; first < kSlice / kSide && slice * kSlice + first * kSide < o.v.width; first += 2) {
+      for (int first = 0; first < kPanels && slice * kSlice + first * kSide < o.v.width; first += 2) {
         Sums<T> sums[2];
 #pragma unroll
         for (int p = 0; p < 2; ++p) {
-          if (o.resumes) sums[p] = Sums<T>::of(result.left(own_block(), first + p)).scale_rows(share);
+          if (o.resumes) sums[p] = Sums<T>::of(result.left(warp(), first + p)).scale_rows(share);
         }
 #pragma unroll
         for (int j = 0; j < Blocks; ++j) {
@@ -123,9 +124,9 @@ __global__ void __launch_bounds__(Blocks * kWarp, 16 / Blocks) forward(const __g
           for (int p = 0; p < 2; ++p) (j == kFirst ? sums[p].scale_rows(decay) : sums[p]).add(weights[j], v.right(j, first + p));
         }
 #pragma unroll
-        for (int p = 0; p < 2; ++p) result.put(own_block(), first + p, sums[p].scale_rows(inverse).rounded());
+        for (int p = 0; p < 2; ++p) result.put(warp(), first + p, sums[p].scale_rows(inverse).rounded());
       }
-      result.write(own_block(), o.result, line, slice * kSlice);
+      result.write(warp(), o.result, tokens, slice * kSlice);
       if (++slice == o.slices) break;
       ring.arrive();
       ring.meet(fetch, index, slice);

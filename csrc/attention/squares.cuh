@@ -8,12 +8,11 @@
 namespace gazeops::cuda::attention {
 
 constexpr int kSide = 16;
-constexpr int kSlice = 64, kSliceShift = 7, kSliceBlockBytes = kSide << kSliceShift;  // v goes by slices of channels
+constexpr int kSlice = 64, kPanels = kSlice / kSide;  // v goes by slices of channels
 constexpr int kSquareBytes = 2 * kSide * kSide;
 
 __device__ __forceinline__ int lane() { return threadIdx.x % kWarp; }
-// The block of tokens that this warp looks after.
-__device__ __forceinline__ int own_block() { return threadIdx.x / kWarp; }
+__device__ __forceinline__ int warp() { return threadIdx.x / kWarp; }
 
 // A thread holds eight elements of a square: two pairs of neighbours in each of two rows.
 __device__ __forceinline__ int half_of(int element) { return element / 2 % 2; }
@@ -63,87 +62,83 @@ struct Sums {
   }
 };
 
-// A tensor as [sample, line, position, channel].
+// A tensor as [sample, line, position, channel]. Its steps count 16-byte vectors, so 32 bits reach 64 GiB; in 64 bits
+// the addresses would take as many instructions as all the rest.
 struct Lines {
-  uint16_t* data;
-  int64_t sample_step, line_step, step, channel_step;
+  uint4* data;
+  unsigned sample_step, line_step, step;
   int width;
-  bool vectors;  // its channels can be taken 16 bytes at a time; only results may lack that
 };
 
-struct Line {
-  unsigned sample, line;
-  int length;
+// A result of any layout, with steps that count elements. Null where it has the layout of `Lines`.
+struct Scattered {
+  uint16_t* data;
+  int64_t sample_step, line_step, step, channel_step;
+};
 
-  __device__ __forceinline__ int64_t offset(const Lines& x, int position) const {
-    return sample * x.sample_step + line * x.line_step + position * x.step;
+struct Result {
+  Lines lines;
+  Scattered scattered;
+};
+
+// One block of one line.
+struct Tokens {
+  unsigned sample, line;
+  int block, count;  // how many of the line's tokens lie in this block or after it
+
+  __device__ __forceinline__ int position(int row) const { return kSide * block + row; }
+  __device__ __forceinline__ unsigned offset(const Lines& x, int row) const {
+    return sample * x.sample_step + line * x.line_step + position(row) * x.step;
   }
 };
 
 // [tokens, channels] in shared memory. Each row has its 16-byte vectors in an order of its own, so that the same
 // vector of eight rows covers all banks.
-template <typename T>
+template <typename T, int Channels>
 struct Tile {
+  static constexpr int kVectors = Channels / 8, kRowBytes = 2 * Channels, kBlockBytes = kSide * kRowBytes;
   uint32_t start;
-  int shift;  // a row has 2^shift bytes, 32 or more
 
   __device__ __forceinline__ uint32_t at(int block, int row, int vector) const {
-    const int order = row % 8 >> (shift < 7 ? 7 - shift : 0);
-    return start + (block * kSide << shift) + ((row << shift) + ((vector ^ order) << 4));
+    return start + block * kBlockBytes + (row * kRowBytes + 16 * (vector ^ (row & 7) * kVectors / 8));
   }
 
-  // A square as the left side of a product, as the right side, and transposed as the right side.
-  __device__ __forceinline__ Operand<T> left(int block, int panel) const {
-    return load<false>(at(block, lane() % 16, 2 * panel + lane() / 16));
-  }
-  __device__ __forceinline__ Operand<T> right(int block, int panel) const {
-    return load<true>(at(block, lane() % 16, 2 * panel + lane() / 16));
-  }
-  __device__ __forceinline__ Operand<T> right_transposed(int block, int panel) const {
-    return load<false>(crosswise(block, panel));
-  }
-  __device__ __forceinline__ Operand<T> left_transposed(int block, int panel) const {
-    return load<true>(crosswise(block, panel));
-  }
+  // A square as the left or right side of a product.
+  __device__ __forceinline__ Operand<T> left(int block, int panel) const { return load<false>(downward(block, panel)); }
+  __device__ __forceinline__ Operand<T> right(int block, int panel) const { return load<true>(downward(block, panel)); }
+  __device__ __forceinline__ Operand<T> left_transposed(int block, int panel) const { return load<true>(across(block, panel)); }
+  __device__ __forceinline__ Operand<T> right_transposed(int block, int panel) const { return load<false>(across(block, panel)); }
 
   __device__ __forceinline__ void put(int block, int panel, const Operand<T>& x) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      ptx::shared<uint32_t>(at(block, lane() / 4, 2 * panel + i / 2) + (i % 2 * 8 << shift) + lane() % 4 * 4) = x.words[i];
+      ptx::shared<uint32_t>(at(block, lane() / 4, 2 * panel + i / 2) + i % 2 * 8 * kRowBytes + lane() % 4 * 4) = x.words[i];
     }
   }
 
-  // Starts to copy the warp's own tokens into `block`, with zeros for what does not exist.
-  __device__ __forceinline__ void fetch(int block, const Lines& x, const Line& line, int first_channel = 0) const {
-    const int vector = lane() & ((1 << (shift - 4)) - 1), channel = first_channel + 8 * vector, rows = 512 >> shift;
-    int row = lane() >> (shift - 4);
-    const int left = channel < x.width ? line.length - kSide * own_block() : 0;
-    const uint16_t* from = x.data + line.offset(x, kSide * own_block() + row) + channel;
-    for (int turn = 0; turn < 1 << (shift - 5); ++turn, row += rows, from += rows * x.step) {
-      ptx::start_copy<16>(at(block, row, vector), from, row < left);
-    }
+  // The warp starts to copy these tokens into `block`, with zeros for what does not exist.
+  __device__ __forceinline__ void fetch(int block, const Lines& x, const Tokens& tokens, int first_channel = 0) const {
+    each_vector(block, x, tokens, first_channel, [](uint32_t here, uint4* there, bool exists) { ptx::start_copy<16>(here, there, exists); });
   }
 
   // The reverse, for what the warp has `put`.
-  __device__ __forceinline__ void write(int block, const Lines& x, const Line& line, int first_channel = 0) const {
+  __device__ __forceinline__ void write(int block, const Result& x, const Tokens& tokens, int first_channel = 0) const {
     __syncwarp();
-    if (x.vectors) {
-      const int vector = lane() & ((1 << (shift - 4)) - 1), channel = first_channel + 8 * vector, rows = 512 >> shift;
-      int row = lane() >> (shift - 4);
-      const int left = channel < x.width ? line.length - kSide * own_block() : 0;
-      uint16_t* to = x.data + line.offset(x, kSide * own_block() + row) + channel;
-      for (int turn = 0; turn < 1 << (shift - 5); ++turn, row += rows, to += rows * x.step) {
-        const uint4 values = ptx::shared<uint4>(at(block, row, vector));
-        if (row < left) *reinterpret_cast<uint4*>(to) = values;
-      }
+    if (x.scattered.data) {
+      scatter(block, x, tokens, first_channel);
     } else {
-      write_elements(block, x, line, first_channel);
+      each_vector(block, x.lines, tokens, first_channel, [](uint32_t here, uint4* there, bool exists) {
+        const uint4 values = ptx::shared<uint4>(here);
+        if (exists) *there = values;
+      });
     }
     __syncwarp();
   }
 
  private:
-  __device__ __forceinline__ uint32_t crosswise(int block, int panel) const {
+  // The order of a square's four quarters.
+  __device__ __forceinline__ uint32_t downward(int block, int panel) const { return at(block, lane() % 16, 2 * panel + lane() / 16); }
+  __device__ __forceinline__ uint32_t across(int block, int panel) const {
     return at(block, lane() % 8 + lane() / 16 * 8, 2 * panel + lane() / 8 % 2);
   }
 
@@ -154,32 +149,50 @@ struct Tile {
     return x;
   }
 
+  template <typename Body>
+  __device__ __forceinline__ void each_vector(int block, const Lines& x, const Tokens& tokens, int first_channel, const Body& body) const {
+    const int vector = lane() % kVectors, row = lane() / kVectors;
+    const int count = first_channel + 8 * vector < x.width ? tokens.count - row : 0;
+    const unsigned first = tokens.offset(x, row) + (first_channel >> 3) + vector;
+#pragma unroll
+    for (int down = 0; down < kSide; down += kWarp / kVectors) {
+      body(at(block, row + down % 8, vector) + down / 8 * 8 * kRowBytes, x.data + (first + down * x.step), down < count);
+    }
+  }
+
   // Neighbouring lanes take neighbouring tokens, which suits the rows of an NCHW map.
-  __device__ __forceinline__ void write_elements(int block, const Lines& x, const Line& line, int first_channel) const {
-    const int row = lane() % kSide, position = kSide * own_block() + row;
-    if (position >= line.length) return;
+  __device__ __forceinline__ void scatter(int block, const Result& result, const Tokens& tokens, int first_channel) const {
+    const Scattered& x = result.scattered;
+    const int row = lane() % kSide;
+    if (row >= tokens.count) return;
+    uint16_t* token = x.data + tokens.sample * x.sample_step + tokens.line * x.line_step + tokens.position(row) * x.step;
 #pragma unroll 1
-    for (int vector = lane() / kSide; vector < 1 << (shift - 4); vector += 2) {
-      const int channel = first_channel + 8 * vector;
+    for (int vector = lane() / kSide; vector < kVectors; vector += 2) {
+      const int channel = first_channel + 8 * vector, count = result.lines.width - channel;
       const Pack<T> values = ptx::shared<Pack<T>>(at(block, row, vector));
-      uint16_t* to = x.data + line.offset(x, position) + channel * x.channel_step;
+      uint16_t* to = token + channel * x.channel_step;
 #pragma unroll
       for (int i = 0; i < 8; ++i, to += x.channel_step) {
-        if (channel + i < x.width) *to = values.words[i / 2] >> i % 2 * 16;
+        if (i < count) *to = values.words[i / 2] >> i % 2 * 16;
       }
     }
   }
 };
 
-// A square of the warp's own tokens, straight from memory.
 template <typename T>
-__device__ __forceinline__ Operand<T> read_square(const Lines& x, const Line& line, int panel) {
+using Slice = Tile<T, kSlice>;
+template <typename T>
+using Panel = Tile<T, kSide>;
+
+// A square straight from memory.
+template <typename T>
+__device__ __forceinline__ Operand<T> read_square(const Lines& x, const Tokens& tokens, int panel) {
   Operand<T> square = {};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int position = kSide * own_block() + row_of(2 * i), channel = kSide * panel + column_of(2 * i);
-    if (position < line.length && channel < x.width) {
-      square.words[i] = *reinterpret_cast<const uint32_t*>(x.data + line.offset(x, position) + channel);
+    const unsigned row = row_of(2 * i), vector = 2 * panel + i / 2;
+    if (int(row) < tokens.count && int(8 * vector) < x.width) {
+      square.words[i] = reinterpret_cast<const uint32_t*>(x.data + (tokens.offset(x, row) + vector))[lane() % 4];
     }
   }
   return square;

@@ -15,7 +15,7 @@ from gazeops.ops.triton_launcher import is_hopper
 
 LONGEST, WIDEST = 128, 128  # tokens, and channels of q
 LONGEST_HEAD, HEAD_WIDTH = 208, 64  # plain attention with narrow heads may be longer
-_MOST_LINES = 2**30
+_MOST_TOKENS, _MOST_ELEMENTS = 2**30, 2**34  # what the kernels' 32-bit offsets reach
 
 
 @functools.cache
@@ -26,7 +26,10 @@ def available(device: int) -> bool:
 
 def take(q: Tensor, v: Tensor, mask: Tensor | None, cross: bool) -> bool:
     (samples, lines, queries, width), (_, _, keys, v_width) = q.shape, v.shape
-    if mask is not None or q.itemsize != 2 or queries != keys or samples * max(lines, keys) >= _MOST_LINES:
+    if mask is not None or q.itemsize != 2 or queries != keys:
+        return False
+    tokens = samples * lines * keys
+    if tokens >= _MOST_TOKENS or tokens * max(3 * width, v_width) >= _MOST_ELEMENTS:
         return False
     length = max(keys, lines * cross)
     is_head = not cross and length <= LONGEST_HEAD and max(width, v_width) <= HEAD_WIDTH
