@@ -92,7 +92,9 @@ class HostKernels:
     def call(self, name, arguments):
         if self.process is None:
             self.start()
-        packed = [worker.pack(x) if isinstance(x, torch.Tensor) else x for x in arguments]
+        # A tensor that is passed twice stays one tensor.
+        tensors = {id(x): worker.pack(x) for x in arguments if isinstance(x, torch.Tensor)}
+        packed = [tensors.get(id(x), x) for x in arguments]
         try:
             pickle.dump((name, packed), self.process.stdin)
             self.process.stdin.flush()

@@ -33,7 +33,8 @@ def unpack(data, dtype, shape, strides, skew):
 
 def call(name, packed):
     kernel = getattr(torch.ops.gazeops_kernels, name).default
-    arguments = [unpack(**x) if isinstance(x, dict) else x for x in packed]
+    tensors = {id(x): unpack(**x) for x in packed if isinstance(x, dict)}
+    arguments = [tensors.get(id(x), x) for x in packed]
     launches = ctypes.c_int.in_dll(ctypes.CDLL(sys.argv[-1]), "cuda_host_launches")
     launches.value = 0
     kernel(*arguments)
