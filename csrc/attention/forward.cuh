@@ -9,21 +9,14 @@ namespace gazeops::cuda::attention {
 template <typename T, int Blocks>
 using ForwardRing = Ring<T, Blocks, 2>;  // v, and the result
 
-// A row of a square lies in four neighbouring lanes.
-template <typename Join>
-__device__ __forceinline__ float over_row(float x, const Join& join) {
-  x = join(x, __shfl_xor_sync(kAllLanes, x, 1));
-  return join(x, __shfl_xor_sync(kAllLanes, x, 2));
-}
-
 // The softmax of a thread's two rows, as far as it has come.
 struct Softmax {
   float top[2] = {-0x1p127f, -0x1p127f};  // finite, so that scores of -inf give no NaN
-  float total[2] = {};                    // of this thread's own weights
+  float total[2] = {};
 
   // The weights of `Count` blocks of keys. What came before them is to be multiplied by `decay`.
-  template <int First, int Count, typename T, typename Ring>
-  __device__ __forceinline__ void add(const Pass& o, const Ring& ring, Operand<T>* weights, float (&decay)[2]) {
+  template <int First, int Count, typename T, int Blocks>
+  __device__ __forceinline__ void add(const Pass& o, const ForwardRing<T, Blocks>& ring, Operand<T>* weights, float (&decay)[2]) {
     Sums<T> scores[Count];
 #pragma unroll 1
     for (int panel = 0; panel < o.panels; ++panel) {
@@ -35,14 +28,13 @@ struct Softmax {
 #pragma unroll
     for (int j = 0; j < Count; ++j) {
       const int keys = o.length - kSide * (First + j);
-      const bool diagonal = o.columns && First + j == warp();
+      const bool diagonal = Blocks <= 8 && o.columns && First + j == warp();
 #pragma unroll
       for (int e = 0; e < 8; ++e) scores[j].at[e] = __fmul_rn(scores[j].at[e], o.scale);
-      if (keys < kSide || diagonal) {
-        const int left = ptx::unknown(keys);
+      if ((First + j >= full_blocks(Blocks) && keys < kSide) || diagonal) {
 #pragma unroll
         for (int e = 0; e < 8; ++e) {
-          if (column_of(e) >= left || (diagonal && column_of(e) == row_of(e))) scores[j].at[e] = -INFINITY;
+          if (column_of(e) >= keys || (diagonal && column_of(e) == row_of(e))) scores[j].at[e] = -INFINITY;
         }
       }
 #pragma unroll
@@ -50,19 +42,23 @@ struct Softmax {
     }
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      most[h] = over_row(most[h], [](float a, float b) { return fmaxf(a, b); });
+      // A row of a square lies in four neighbouring lanes.
+#pragma unroll
+      for (int bit = 1; bit < 4; bit *= 2) most[h] = fmaxf(most[h], __shfl_xor_sync(kAllLanes, most[h], bit));
       decay[h] = exponential(top[h] - most[h]);
       top[h] = most[h], total[h] *= decay[h];
     }
+    // A product with ones adds the weights up as they are rounded, and in one instruction for eight.
+    const uint32_t two_ones = std::is_same_v<T, BFloat16> ? 0x3f803f80 : 0x3c003c00, ones[2] = {two_ones, two_ones};
+    float sums[4] = {};
 #pragma unroll
     for (int j = 0; j < Count; ++j) {
 #pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        scores[j].at[e] = exponential(scores[j].at[e] - top[half_of(e)]);
-        total[half_of(e)] += scores[j].at[e];
-      }
+      for (int e = 0; e < 8; ++e) scores[j].at[e] = exponential(scores[j].at[e] - top[half_of(e)]);
       weights[First + j] = scores[j].rounded();
+      ptx::multiply<T>(sums, weights[First + j].words, ones);
     }
+    total[0] += sums[0], total[1] += sums[2];
   }
 };
 
@@ -84,25 +80,21 @@ __global__ void __launch_bounds__(Blocks * kWarp, 16 / Blocks) forward(const __g
 
     // The columns' result acts as one more key: its score is its log-sum-exp, and its value is its output.
     Softmax softmax;
-    float share[2] = {}, decay[2], inverse[2];
+    float share[2] = {}, decay[2];
     if (o.resumes) {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         const double lse = ptx::shared<double>(ring.words() + 8 * tokens.position(row_of(2 * h)));
         if (lse == -INFINITY) continue;
         softmax.top[h] = lse, share[h] = exponential(lse - softmax.top[h]);
-        softmax.total[h] = share[h] / 4;
+        softmax.total[h] = share[h];
       }
     }
     Operand<T> weights[Blocks];
     softmax.add<0, kFirst>(o, ring, weights, decay);
     share[0] *= decay[0], share[1] *= decay[1];
     if constexpr (kFirst < Blocks) softmax.add<kFirst, Blocks - kFirst>(o, ring, weights, decay);
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      softmax.total[h] = over_row(softmax.total[h], [](float a, float b) { return a + b; });
-      inverse[h] = __fdividef(1.f, softmax.total[h]);
-    }
+    const float inverse[2] = {__fdividef(1.f, softmax.total[0]), __fdividef(1.f, softmax.total[1])};
     if (const int h = lane() % 2; lane() % 4 < 2 && row_of(2 * h) < tokens.count) {
       const double top = h ? softmax.top[1] : softmax.top[0];
       o.lse[o.pixel(tokens, row_of(2 * h))] = top + logf(h ? softmax.total[1] : softmax.total[0]);

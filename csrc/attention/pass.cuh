@@ -5,6 +5,9 @@
 
 namespace gazeops::cuda::attention {
 
+// Kernels are built for 1, 2, 3, 4, 7, 8 and 13 blocks. A line takes the least that holds it, and so fills this many.
+constexpr int full_blocks(int blocks) { return blocks > 8 ? 8 : blocks == 7 ? 4 : blocks - 1; }
+
 struct Pass {
   Lines q, k, v;
   // Forward, `earlier` is what the columns have left of `out`. Backward it is the same for `dv`, or else `out` itself.

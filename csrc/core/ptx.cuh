@@ -81,12 +81,6 @@ __device__ __forceinline__ uint32_t round_two(float low, float high) {
   return word;
 }
 
-// Hides a value from the compiler, which would work out all that follows from it ahead of a loop, and spill that.
-__device__ __forceinline__ int unknown(int x) {
-  asm volatile("" : "+r"(x));
-  return x;
-}
-
 // One instruction, where exp2f adds three for results too small to matter.
 __device__ __forceinline__ float power_of_two(float x) {
   GAZEOPS_PTX("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -111,8 +111,8 @@ def test_scores_far_from_zero(randn, function, shape, score):
     inputs = [size + 0.1 * q, score / abs(score) * size + 0.1 * k, v]
     function = functools.partial(function, scale=1.0)
     assert all(x.isfinite().all() for x in results(function, inputs))
-    if score < 0:  # padding must not outscore these
-        assert_accurate(function, inputs)
+    if score < 0:  # padding must not outscore these; for dq, see "Rounding" in docs/gpu-attention.md
+        assert_accurate(lambda v: function(*(x.to(v.dtype) for x in inputs[:2]), v), inputs[2:])
 
 
 @each_layout

@@ -80,8 +80,6 @@ uint32_t round_two(float low, float high) {
   return T(low).x | uint32_t(T(high).x) << 16;
 }
 
-inline int unknown(int x) { return x; }
-
 inline float power_of_two(float x) { return x < -126 ? 0 : std::exp2(x); }
 
 }  // namespace gazeops::cuda::ptx
