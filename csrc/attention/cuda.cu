@@ -121,6 +121,8 @@ void run_forward(Pass o, const Tensor& on) {
 void run_backward(Pass o, const Tensor& on) {
   with_blocks(o, on, [&]<typename T, int Blocks>(T, std::integral_constant<int, Blocks>) {
     if constexpr (Blocks == kHeadBlocks) {
+      STD_TORCH_CHECK(!o.dq.scattered.data && !o.dk.scattered.data && !o.result.scattered.data,
+                      "dq, dk and dv must have their channels in aligned 16-byte vectors");
       const int64_t blocks = std::min<int64_t>(o.count, multiprocessors(on));
       if (knob("X_OWN", 2) == 1) return launch_with_shared(on, head_backward<T, Blocks, 1>, blocks, Blocks * kWarp, Head<T, Blocks>::kBytes, o);
       launch_with_shared(on, head_backward<T, Blocks, 2>, blocks, ceil_div(Blocks, 2) * kWarp, Head<T, Blocks>::kBytes, o);

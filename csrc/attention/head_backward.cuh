@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(ceil_div(Blocks, Own) * kWarp, 1) head_backwar
         H::q().put(at.block, p, dk[i][p].scale_rows(scale).rounded());
         H::grad().put(at.block, p, dv[i][p].rounded());
       }
-      H::q().write(at.block, o.dk, at), H::grad().write(at.block, o.result, at);
+      H::q().write(at.block, o.dk.lines, at), H::grad().write(at.block, o.result.lines, at);
     });
     fetch_queries(index + gridDim.x);
 
@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(ceil_div(Blocks, Own) * kWarp, 1) head_backwar
     each_block(index, [&](int i, const Tokens& at) {
 #pragma unroll
       for (int p = 0; p < kPanels; ++p) H::room_of(at.block).put(1, p, dq[i][p].scale_rows(scale).rounded());
-      H::room_of(at.block).write(1, o.dq, at);
+      H::room_of(at.block).write(1, o.dq.lines, at);
     });
   }
 }

@@ -97,7 +97,7 @@ struct Tokens {
 template <typename T, int Channels>
 struct Tile {
   static constexpr int kVectors = Channels / 8, kRowBytes = 2 * Channels, kBlockBytes = kSide * kRowBytes;
-  uint32_t start;
+  uint32_t start;  // a multiple of a row's size, so an XOR of an address moves along its row
 
   __device__ __forceinline__ uint32_t at(int block, int row, int vector) const {
     return start + block * kBlockBytes + (row * kRowBytes + 16 * (vector ^ (row & 7) * kVectors / 8));
@@ -112,7 +112,8 @@ struct Tile {
   __device__ __forceinline__ void put(int block, int panel, const Operand<T>& x) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      ptx::shared<uint32_t>(at(block, lane() / 4, 2 * panel + i / 2) + i % 2 * 8 * kRowBytes + lane() % 4 * 4) = x.words[i];
+      const uint32_t first = at(block, lane() / 4, 0) + lane() % 4 * 4;
+      ptx::shared<uint32_t>((first ^ 16 * (2 * panel + i / 2)) + i % 2 * 8 * kRowBytes) = x.words[i];
     }
   }
 
@@ -122,24 +123,29 @@ struct Tile {
   }
 
   // The reverse, for what the warp has `put`.
-  __device__ __forceinline__ void write(int block, const Result& x, const Tokens& tokens, int first_channel = 0) const {
+  __device__ __forceinline__ void write(int block, const Lines& x, const Tokens& tokens, int first_channel = 0) const {
     __syncwarp();
-    if (x.scattered.data) {
-      scatter(block, x, tokens, first_channel);
-    } else {
-      each_vector(block, x.lines, tokens, first_channel, [](uint32_t here, uint4* there, bool exists) {
-        const uint4 values = ptx::shared<uint4>(here);
-        if (exists) *there = values;
-      });
-    }
+    each_vector(block, x, tokens, first_channel, [](uint32_t here, uint4* there, bool exists) {
+      const uint4 values = ptx::shared<uint4>(here);
+      if (exists) *there = values;
+    });
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void write(int block, const Result& x, const Tokens& tokens, int first_channel) const {
+    if (!x.scattered.data) return write(block, x.lines, tokens, first_channel);
+    __syncwarp();
+    scatter(block, x, tokens, first_channel);
     __syncwarp();
   }
 
  private:
   // The order of a square's four quarters.
-  __device__ __forceinline__ uint32_t downward(int block, int panel) const { return at(block, lane() % 16, 2 * panel + lane() / 16); }
+  __device__ __forceinline__ uint32_t downward(int block, int panel) const {
+    return (at(0, lane() % 16, lane() / 16) ^ 32 * panel) + block * kBlockBytes;
+  }
   __device__ __forceinline__ uint32_t across(int block, int panel) const {
-    return at(block, lane() % 8 + lane() / 16 * 8, 2 * panel + lane() / 8 % 2);
+    return (at(0, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2) ^ 32 * panel) + block * kBlockBytes;
   }
 
   template <bool Transposed>

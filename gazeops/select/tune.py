@@ -120,15 +120,22 @@ def _search(
 ) -> list[Contest]:
     """Vary one launch at a time, with the others at their best so far."""
     _allow_tf32(call)
+    won = dict(won)
+
     # The launches that the call makes are kept on disk, because the attempt that shows them may crash.
-    won, listing = dict(won), attempts.folder / f"{digest(call)}.launches"
-    offered: dict[str, Sequence[str]] = json.loads(listing.read_bytes()) if listing.exists() else {}
+    def listing(settings: dict[str, str]) -> Path:
+        return attempts.folder / f"{digest((call, settings))}.launches"
+
+    def offered(settings: dict[str, str]) -> dict[str, Sequence[str]]:
+        return json.loads(listing(settings).read_bytes()) if listing(settings).exists() else {}
 
     def attempt(settings: dict[str, str]) -> Verdict:
+        seen = offered(settings)
+
         def choose(launch: str, names: Sequence[str]) -> str:
-            if launch not in offered:
-                offered[launch] = names
-                write_json(listing, offered)
+            if launch not in seen:
+                seen[launch] = names
+                write_json(listing(settings), seen)
             wanted = settings.get(launch) or earlier.get(launch, "")
             return wanted if wanted in names else names[0]
 
@@ -148,9 +155,14 @@ def _search(
     contests: dict[str, Contest] = {}
     # One launch's wrong setting spoils every candidate of the others, so those get a second turn.
     for _ in range(2):
-        for launch, names in list(offered.items()):
-            if launch not in won and len(names) > 1:
-                contests[launch] = Contest(launch, {name: attempt(won | {launch: name}) for name in names})
-                if winner := contests[launch].winner:
-                    won[launch] = winner
+        tried: set[str] = set()
+        # Which launches are made can depend on what has won so far.
+        while untried := [
+            x for x, names in offered(won).items() if len(names) > 1 and x not in {*won, *tried}
+        ]:
+            launch = untried[0]
+            tried.add(launch)
+            contests[launch] = Contest(launch, {x: attempt(won | {launch: x}) for x in offered(won)[launch]})
+            if winner := contests[launch].winner:
+                won[launch] = winner
     return list(contests.values())

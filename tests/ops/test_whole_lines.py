@@ -13,7 +13,9 @@ from tests.ops.test_kernels import all_ones, expanded, misaligned, sliced, trans
 from tests.ops.triton_target import interpreted
 
 pytest.importorskip("triton")
+from gazeops.ops import triton_launcher
 from gazeops.ops.attention import triton_launch, whole_lines
+from gazeops.select import launches
 
 criss_cross = functools.partial(gazeops.criss_cross_attention, scale=0.2)
 each_layout = pytest.mark.parametrize("relayout", [channels_last, torch.clone], ids=["nhwc", "nchw"])
@@ -126,6 +128,17 @@ def test_nan_stays_in_its_sample_and_inputs_stay_as_they_are(randn, relayout):
     poisoned = results(criss_cross, inputs)
     assert poisoned[0][0].isnan().all()
     assert all(torch.equal(a[1:], b[1:]) for a, b in zip(clean, poisoned, strict=True))
+
+
+@pytest.mark.parametrize("in_triton", ["forward", "backward"])
+def test_either_kernel_can_be_tritons(randn, in_triton, monkeypatch):
+    counted = mock.Mock(side_effect=triton_launcher.launch)
+    monkeypatch.setattr(triton_launch, "launch", counted)
+    with launches.choosing(
+        lambda launch, names: "tiles" if "tiles" in names and in_triton in launch else names[0]
+    ):
+        assert_accurate(criss_cross, maps(randn, 1, 8, 16, 3, 4))
+    assert {call.args[0].__name__ for call in counted.mock_calls} - {"prepare"} == {in_triton}
 
 
 def test_empty_batch(randn):

@@ -60,6 +60,8 @@ class Planted(Op):
         torch.sin(x, out=out)
         if how == "candidates":
             how = launches.pick(x, "forward", candidates("slow", "crashing", "uncompilable", "good", "wrong"))
+        if how == "two ways" and (how := launches.pick(x, "way", candidates("slow", "good"))) == "slow":
+            launches.pick(x, "tiles of the slow way", candidates("small", "large"))
         misbehave(how, out)
 
     def backward(self, needs, grad, x, how):

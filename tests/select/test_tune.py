@@ -40,6 +40,11 @@ def test_the_fastest_right_candidate_is_kept_past_wrong_slow_uncompilable_and_cr
     assert not runs_the_kernel("crashing")
 
 
+def test_the_settings_of_a_way_that_has_lost_are_left_to_other_calls(cache):
+    *contests, _ = tune([(PLANTED, Call.of("planted", (tensor(), "two ways")))], CPU)
+    assert {contest.launch: contest.winner for contest in contests} == {"way": "good"}
+
+
 def test_the_command_tunes_the_cpu_for_real_and_doctor_shows_it(tuned, tmp_path, monkeypatch):
     small = samples.samples(CPU, "small")
     monkeypatch.setattr(samples, "samples", lambda device, extent: small)

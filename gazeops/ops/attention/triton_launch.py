@@ -81,7 +81,7 @@ def attention(
     lse: Tensor,
     cross: bool = False,
 ) -> None:
-    if whole_lines.take(q, v, mask, cross):
+    if whole_lines.take("forward", q, v, mask, cross):
         return whole_lines.attention(q, k, v, scale, out, lse, cross)
     planar = _planar("forward", out, v) if cross else 0
     # Where the rows are read in place, `out` is free until they write it.
@@ -203,7 +203,7 @@ def attention_backward(
     dmask: Tensor | None,
     cross: bool = False,
 ) -> None:
-    if whole_lines.take(q, v, mask, cross):
+    if whole_lines.take("backward", q, v, mask, cross):
         return whole_lines.attention_backward(grad, q, k, v, out, lse, scale, dq, dk, dv, cross)
     planar = _planar("backward", dv, grad, v, out) if cross else 0
     if planar:

@@ -12,10 +12,12 @@ from gazeops import extension
 from gazeops.ops import kernels
 from gazeops.ops.attention.triton_staging import readable, staged_like
 from gazeops.ops.triton_launcher import is_hopper
+from gazeops.select.launches import pick
 
 LONGEST, WIDEST = 128, 128  # tokens, and channels of q
 LONGEST_HEAD, HEAD_WIDTH = 208, 64  # plain attention with narrow heads may be longer
 _MOST_TOKENS, _MOST_ELEMENTS = 2**30, 2**34  # what the kernels' 32-bit offsets reach
+_WAYS = {"whole lines": True, "tiles": False}
 
 
 @functools.cache
@@ -24,16 +26,30 @@ def available(device: int) -> bool:
     return device >= 0 and is_hopper(device) and not extension.gpu_problem("cuda", device)
 
 
-def take(q: Tensor, v: Tensor, mask: Tensor | None, cross: bool) -> bool:
+def _fit(q: Tensor, v: Tensor, cross: bool) -> bool:
     (samples, lines, queries, width), (_, _, keys, v_width) = q.shape, v.shape
-    if mask is not None or q.itemsize != 2 or queries != keys:
+    tokens, length = samples * lines * keys, max(keys, lines * cross)
+    if q.itemsize != 2 or queries != keys:
         return False
-    tokens = samples * lines * keys
     if tokens >= _MOST_TOKENS or tokens * max(3 * width, v_width) >= _MOST_ELEMENTS:
         return False
-    length = max(keys, lines * cross)
-    is_head = not cross and length <= LONGEST_HEAD and max(width, v_width) <= HEAD_WIDTH
-    return (is_head or (length <= LONGEST and width <= WIDEST)) and available(q.get_device())
+    if length <= LONGEST:
+        return width <= WIDEST
+    return (
+        not cross
+        and length <= LONGEST_HEAD
+        and max(width, v_width) <= HEAD_WIDTH
+        and (width | v_width) % 8 == 0
+    )
+
+
+def take(kernel: str, q: Tensor, v: Tensor, mask: Tensor | None, cross: bool) -> bool:
+    """Whether these kernels run and not Triton's. Either backward can follow either forward."""
+    if mask is not None or not available(q.get_device()) or not _fit(q, v, cross):
+        return False
+    family = f"criss-cross {kernel}{' NCHW' * (v.stride(3) > 1)}" if cross else f"attention {kernel}"
+    sizes = f"{'wide' if v.shape[3] > HEAD_WIDTH else 'narrow'}, length {2 ** (q.shape[2] - 1).bit_length()}"
+    return pick(q, f"{family} {sizes}", _WAYS)
 
 
 def _has_columns(q: Tensor, cross: bool) -> bool:
