@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from gazeops.benchmarks.models import find_jobs
 from gazeops.cli.main import app
 from gazeops.train.settings import Config
 from tests.gpu import run
-from tests.gpu.runner import libraries, losses, stages, steps
+from tests.gpu.runner import libraries, losses, stages, steps, turns
 from tests.gpu.runner.steps import Run, Step
 
 
@@ -66,6 +67,41 @@ def test_a_missing_tool_and_a_warm_up_are_no_failure(run_steps, tmp_path):
 def test_a_group_runs_side_by_side(run_steps, tmp_path):
     waits = shell("waits", f"until [ -e {tmp_path}/sign ]; do sleep 0.05; done")
     assert run_steps([waits, shell("signs", f"touch {tmp_path}/sign")])
+
+
+def state_of(process):
+    return Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[0]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_the_process_that_times_stops_the_others_and_its_death_does_not_leave_them_so(tmp_path):
+    start = f"import pathlib; from tests.gpu.runner import turns; folder = pathlib.Path({str(tmp_path)!r})"
+
+    def member(script):
+        command = [sys.executable, "-c", f"{start}; turns.join(folder)\n{script}"]
+        return subprocess.Popen(command, cwd=run.ROOT, stdin=subprocess.PIPE)
+
+    with member("input()") as other:
+        try:
+            wait_until(lambda: any(tmp_path.glob("*.member")))
+            with turns.alone(tmp_path):
+                wait_until(lambda: state_of(other) == "T")
+            wait_until(lambda: state_of(other) != "T")
+            with member("with turns.alone(folder): input()") as timing:
+                wait_until(lambda: state_of(other) == "T")
+                turns.wake_if_abandoned(tmp_path)
+                assert state_of(other) == "T"
+                timing.kill()
+            turns.wake_if_abandoned(tmp_path)
+            wait_until(lambda: state_of(other) != "T")
+        finally:
+            other.kill()
 
 
 def test_the_deadline_ends_the_stage(run_steps, tmp_path):
@@ -172,13 +208,15 @@ def test_the_real_steps_name_commands_and_files_that_exist(stage, tmp_path):
         while hasattr(command, "commands"):
             command = command.commands[words.pop(0)]
         given = command.make_context(command.name, words).params
-        if command.name == "ops":
-            find_cases(given["only"])
-        elif command.name == "models":
+        if command.name == "models":
             find_jobs(torch.device("cuda"), given["only"])
         elif command.name == "train":
             settings = dict(assignment.split("=") for assignment in given["assignments"])
             Config.of({"model": given["model"], "data": given["data"]} | settings)
+
+
+def test_the_ops_stage_names_cases_that_exist():
+    assert len(find_cases(stages.CASES)) == len(stages.CASES)
 
 
 def test_only_takes_steps_by_name(tmp_path):

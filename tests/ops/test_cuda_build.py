@@ -16,10 +16,11 @@ GPUS = {"sm_80", "sm_86", "sm_90", "sm_100", "sm_120"}
 def test_compiles_without_spills(source, tmp_path):
     flags = [*SOURCE_FLAGS, "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "--fatbin", "-Xptxas=-v"]
     # The kernels have no code for one GPU alone, so one pass of the slow front end serves them all.
-    flags += ["-arch=compute_80", f"-code={','.join(sorted(GPUS))}"]
+    gpus = {"sm_90"} if source.parent.name == "attention" else GPUS  # those run on no other
+    flags += ["-arch=compute_80", f"-code={','.join(sorted(gpus))}"]
     run = subprocess.run(["nvcc", *flags, source, "-o", tmp_path / "out"], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     pattern = r"function '(\w+)' for '(sm_\d+)'.*?(\d+) bytes stack frame, (\d+) bytes spill stores"
     kernels = re.findall(pattern, run.stderr, re.DOTALL)
-    assert {gpu for _, gpu, _, _ in kernels} == GPUS
+    assert {gpu for _, gpu, _, _ in kernels} == gpus
     assert not [kernel for kernel in kernels if kernel[2:] != ("0", "0")]

@@ -60,10 +60,6 @@ def _train(scratch, name, model, backend, *flags):
     return Step(name, [*command, "--out", scratch / name], 220, environment)
 
 
-def _only(names):
-    return [word for name in names for word in ("--only", name)]
-
-
 def _timed(results, name, seconds, *command):
     return [Step(name, [*GAZEOPS, *command, "--json", results / f"{name}.json"], seconds)]
 
@@ -88,17 +84,12 @@ def right(results, scratch):
 
 
 def ops(results, scratch):
-    commands = {"tune": ["tune", "--quick"]} | {case: ["bench", "ops", "--only", case] for case in CASES}
+    every_op = [sys.executable, "-m", "tests.gpu.runner.all_ops", results / "ops.json", 13, *CASES]
+    tune = [sys.executable, "-m", "tests.gpu.runner.turns", "tune", "--json", results / "tune.json"]
+    one_core = {"OMP_NUM_THREADS": 1, "TORCHINDUCTOR_COMPILE_THREADS": 1}
+    # With a cache of its own, tuning leaves the benchmarks to the default settings.
     return [
-        # Compiling takes longer than timing, and one process compiles one thing at a time.
-        [
-            Step(f"warm-{name}", [*GAZEOPS, *command], 80, _apart(scratch, name), warms_up=True)
-            for name, command in commands.items()
-        ],
-        _timed(results, "tune-quick", 130, "tune", "--quick"),
-        _timed(results, "first-shapes", 170, "bench", "ops", "--quick", *_only(CASES)),
-        _timed(results, "tune-full", 90, "tune"),
-        *(_timed(results, f"all-{case}", THE_REST, "bench", "ops", "--only", case) for case in CASES),
+        [Step("ops", every_op, THE_REST, one_core), Step("tune", tune, THE_REST, _apart(scratch, "tune"))]
     ]
 
 

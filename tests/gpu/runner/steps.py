@@ -9,6 +9,8 @@ import time
 import zipfile
 from dataclasses import dataclass, field
 
+from tests.gpu.runner import turns
+
 GRACE_SECONDS = 10  # between the interrupt, on which pytest prints its failures, and the kill
 LEAST_SECONDS = 1  # with less time left, a step is not started
 SAVE_SECONDS = 2
@@ -51,6 +53,7 @@ class Run:
                 running.append((step, self._start(step, min(step.seconds, left))))
             while running:
                 self.save()
+                turns.wake_if_abandoned(self.results)
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     running[0][1].wait(SAVE_SECONDS)
                 for step, process in [
@@ -79,7 +82,8 @@ class Run:
         ]
         self.summary[step.name] = {"verdict": "CUT SHORT", "command": script}
         with (self.results / f"{step.name}.log").open("wb") as log:
-            environment = self.environment | {key: str(value) for key, value in step.environment.items()}
+            own = step.environment | {turns.FOLDER: self.results}
+            environment = self.environment | {key: str(value) for key, value in own.items()}
             return subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
             )
