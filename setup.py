@@ -52,6 +52,16 @@ def architecture_flags() -> list[str]:
     return flags
 
 
+def flags_for(source: str, flags: list[str]) -> list[str]:
+    """The CUDA attention kernels run on Hopper alone, whichever GPUs the others are built for."""
+    if source != "csrc/attention/cuda.cu":
+        return flags
+    return [
+        *(flag for flag in flags if not flag.startswith("-gencode")),
+        "-gencode=arch=compute_90,code=sm_90",
+    ]
+
+
 def library(name: str, paths: set[Path], flags: list[str], language: str = "c++") -> Extension:
     sources = sorted(map(str, paths))
     return Extension(
@@ -108,7 +118,8 @@ class NinjaBuild(build_ext):
                     flags += ["-include", str(header)]
                 objects = [f"{folder}/{source}.o" for source in extension.sources]
                 for source, target in zip(extension.sources, objects, strict=True):
-                    ninja.build(target, "compile", source, needs, variables=tool | {"flags": quoted(flags)})
+                    own = {"flags": quoted(flags_for(source, flags))}
+                    ninja.build(target, "compile", source, needs, variables=tool | own)
                 ninja.build(self.get_ext_fullpath(extension.name), "link", objects, variables=tool)
         jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count())
         subprocess.run([shutil.which("ninja", path=BIN_DIR) or "ninja", "-f", script, "-j", jobs], check=True)

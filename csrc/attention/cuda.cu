@@ -1,5 +1,5 @@
-// Attention in 16 bits on lines so short that one block takes a whole line. Tensors are [sample, line, position,
-// channel]. Criss-cross attention (`cross`) runs along the columns, then along the rows, which take up their result.
+// Attention in 16 bits on Hopper, for lines so short that one thread block takes a whole line. Tensors are [sample,
+// line, position, channel]. Criss-cross attention runs along the columns, then along the rows, which take up their result.
 #include <cstdlib>
 
 #include "attention/forward.cuh"
@@ -85,13 +85,15 @@ class Call {
 // Takes the deepest ring that leaves room for as many blocks on a multiprocessor as the shallowest does.
 template <typename Ring, int Blocks>
 void launch_on_ring(void (*kernel)(Pass), Pass o, const Tensor& on, int most_resident) {
+  const int gpu = multiprocessors(on);
+  most_resident = std::min<int64_t>(most_resident, ceil_div(o.count, gpu));
   const auto resident = [&](int stages) {
     o.stages = stages;
     return std::min((kSharedBytes + kReservedBytes) / (Ring::bytes(o) + kReservedBytes), most_resident);
   };
   int stages = 2;
   while (stages < knob("X_STAGES", 4) && (o.slices == 1 || stages < o.slices) && resident(stages + 1) == resident(2)) ++stages;
-  const int64_t filling = resident(stages) * multiprocessors(on);
+  const int64_t filling = resident(stages) * gpu;
   STD_TORCH_CHECK(filling > 0, "q must be narrower for lines of this length");
   launch_with_shared(on, kernel, o.slices == 1 ? std::min<int64_t>(o.count, filling) : o.count, Blocks * kWarp, Ring::bytes(o), o);
 }

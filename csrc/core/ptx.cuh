@@ -3,12 +3,6 @@
 
 #include "core/launch.cuh"
 
-#if __CUDA_ARCH__ >= 800
-#define GAZEOPS_PTX asm volatile
-#else
-#define GAZEOPS_PTX(...) __trap()  // so that the other kernels still build for older GPUs
-#endif
-
 namespace gazeops::cuda::ptx {
 
 __device__ __forceinline__ uint32_t shared_memory() {
@@ -25,18 +19,18 @@ __device__ __forceinline__ V& shared(uint32_t address) {
 template <int Bytes>
 __device__ __forceinline__ void start_copy(uint32_t to, const void* from, bool exists) {
   if constexpr (Bytes == 16) {
-    GAZEOPS_PTX("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0) : "memory");
   } else {
-    GAZEOPS_PTX("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(exists ? 8 : 0) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(exists ? 8 : 0) : "memory");
   }
 }
 
-__device__ __forceinline__ void end_group() { GAZEOPS_PTX("cp.async.commit_group;" ::: "memory"); }
+__device__ __forceinline__ void end_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for this thread's copies, but for its latest `Pending` groups.
 template <int Pending>
 __device__ __forceinline__ void wait_for_copies() {
-  GAZEOPS_PTX("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
 // Four 8×8 matrices of 16-bit elements. Lanes 8i to 8i + 7 give the rows of matrix i, and lane l gets elements
@@ -44,8 +38,8 @@ __device__ __forceinline__ void wait_for_copies() {
 template <bool Transposed>
 __device__ __forceinline__ void load_matrices(uint32_t (&m)[4], uint32_t row) {
 #define GAZEOPS_LOAD(form)                                                     \
-  GAZEOPS_PTX("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-              : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row) : "memory")
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row) : "memory")
   if constexpr (Transposed) {
     GAZEOPS_LOAD(".trans");
   } else {
@@ -58,10 +52,10 @@ __device__ __forceinline__ void load_matrices(uint32_t (&m)[4], uint32_t row) {
 template <typename T>
 __device__ __forceinline__ void multiply(float* sums, const uint32_t* a, const uint32_t* b) {
 #define GAZEOPS_MULTIPLY(type)                                                                   \
-  GAZEOPS_PTX("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                     \
-              "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                  \
-              : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                       \
-              : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                     \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                  \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                       \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (std::is_same_v<T, BFloat16>) {
     GAZEOPS_MULTIPLY("bf16");
   } else {
@@ -74,16 +68,16 @@ template <typename T>
 __device__ __forceinline__ uint32_t round_two(float low, float high) {
   uint32_t word = 0;
   if constexpr (std::is_same_v<T, BFloat16>) {
-    GAZEOPS_PTX("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    asm volatile("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   } else {
-    GAZEOPS_PTX("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    asm volatile("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   }
   return word;
 }
 
 // One instruction, where exp2f adds three for results too small to matter.
 __device__ __forceinline__ float power_of_two(float x) {
-  GAZEOPS_PTX("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  asm volatile("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
