@@ -21,6 +21,10 @@ struct Queries {
 
   __device__ __forceinline__ Statistics& operator[](int position) const { return ptx::shared<Statistics>(words + 8 * position); }
 
+  __device__ __forceinline__ const Statistics& above(int block, int element) const {
+    return (*this)[kSide * block + column_of(element)];
+  }
+
   // For the thread that has fetched the word. A query that does not exist gets no weights.
   __device__ __forceinline__ void convert(int block) const {
     const int position = kSide * block + lane();
@@ -33,33 +37,19 @@ struct Queries {
   __device__ __forceinline__ Sums<T> weights(Sums<T> scores, int key_block, int block) const {
     const int keys = o.length - kSide * key_block;
     const float padding[2] = {row_of(0) < keys ? 0.f : -INFINITY, row_of(2) < keys ? 0.f : -INFINITY};
-    const Four four(words, block);
 #pragma unroll
-    for (int e = 0; e < 8; ++e) scores.at[e] = exponential(fmaf(scores.at[e], o.scale, padding[half_of(e)]) - four[e].lse);
+    for (int e = 0; e < 8; ++e) {
+      scores.at[e] = exponential(fmaf(scores.at[e], o.scale, padding[half_of(e)]) - above(block, e).lse);
+    }
     return scores;
   }
 
   // dSᵀ from Pᵀ and v·gradᵀ.
   __device__ __forceinline__ Operand<T> score_gradients(const Operand<T>& weights, Sums<T> products, int block) const {
-    const Four four(words, block);
 #pragma unroll
-    for (int e = 0; e < 8; ++e) products.at[e] = weights[e] * (products.at[e] - four[e].delta);
+    for (int e = 0; e < 8; ++e) products.at[e] = weights[e] * (products.at[e] - above(block, e).delta);
     return products.rounded();
   }
-
- private:
-  // Those of a thread's four columns.
-  struct Four {
-    struct alignas(16) Two {
-      Statistics of[2];
-    } pairs[2];
-
-    __device__ __forceinline__ Four(uint32_t words, int block) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) pairs[i] = ptx::shared<Two>(words + 8 * (kSide * block + column_of(4 * i)));
-    }
-    __device__ __forceinline__ const Statistics& operator[](int element) const { return pairs[element / 4].of[element % 2]; }
-  };
 };
 
 // delta of the warp's own queries, as the diagonal of a product like v·gradᵀ. It then rounds as that does, and the two
