@@ -24,7 +24,7 @@ from gazeops.train.held_out import find_fold
 from gazeops.train.initialise import refuse_other_trunk
 from gazeops.train.outputs import write_protocol_outputs
 from gazeops.train.recipes import read_recipe
-from gazeops.train.seen import Runs, crops_digest, labels_digest, runs_behind
+from gazeops.train.seen import Runs, crops_digest, labels_digest, listed_runs, runs_behind
 from gazeops.train.settings import Config, with_absolute_paths
 from gazeops.train.standing import Standing, standing_of
 from gazeops.train.world import World, join_world
@@ -191,7 +191,11 @@ def _runs_before(config: Config, data: Dataset, pictures: np.ndarray, standings:
     if all_begun and (origins or not Path(config.settings.init).exists()):
         return runs or [None]
     start = read_model(config.settings.init).origin
-    return runs if start.get("seen") == recorded else runs + runs_behind(start, data, pictures)
+    return (
+        runs
+        if "seen" in start and listed_runs(start) == recorded
+        else runs + runs_behind(start, data, pictures)
+    )
 
 
 def _framing(config: Config, data: Dataset, standings: list[Standing]) -> Framing:

@@ -104,11 +104,15 @@ class Seen:
 type Runs = list[Seen | None]
 
 
+def listed_runs(origin: Mapping[str, Any]) -> list[Any]:
+    """As they are stored. A user's own loop comes first, since the last run decides the rows to score."""
+    return [None] * ("changed_since" in origin) + origin["seen"]
+
+
 def runs_behind(origin: Mapping[str, Any], data: Dataset, pictures: np.ndarray) -> Runs:
     """From a model's `origin`. Format 1 has no record, but its digest tells whether it trained on `data`."""
     if "seen" in origin:
-        # A user's own loop is listed first, since the last run is the one that decides the rows to score.
-        return [run and Seen.restored(run) for run in [None] * ("changed_since" in origin) + origin["seen"]]
+        return [run and Seen.restored(run) for run in listed_runs(origin)]
     if origin.get("data_digest") != labels_digest(data, version=1):
         return [None]
     fold = make_folds(data, origin["protocol"], allow_shared_people=True)[origin["fold"]]

@@ -203,3 +203,17 @@ def test_a_model_that_trains_on_in_a_users_loop_says_that_its_record_is_incomple
     ):
         assert any("does not record" in note for note in results["notes"])
     assert set(evaluate(file, data)["people"]) == tested
+
+
+def test_resumed_folds_list_the_runs_behind_such_a_model_once(tmp_path, trained):
+    model = load_model(trained[0])
+    with torch.no_grad():
+        next(model.parameters()).add_(1)
+    save_model(model, start := tmp_path / "start.safetensors")
+    settings = {"init": start, "protocol": "leave-one-person-out"}
+    run_on(tmp_path, people(range(10, 13)), **settings)
+    first, *_, last = sorted(path.parent for path in tmp_path.glob("run/*/model.safetensors"))
+    shutil.rmtree(last)
+    (tmp_path / "run/results.json").unlink()
+    tiny_run(tmp_path / "run", data=tmp_path / "data", resume=True, **settings)
+    assert [len(load_model(fold).origin["seen"]) for fold in (first, last)] == [3, 3]
