@@ -1,12 +1,16 @@
 """Angles as bins, and the networks' losses."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-REGRESSIONS = {"smooth_l1": F.smooth_l1_loss, "mse": F.mse_loss}
+REGRESSIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "smooth_l1": F.smooth_l1_loss,
+    "mse": F.mse_loss,
+}
 
 
 def bin_of(degrees: Tensor, bins: int, width_deg: float) -> Tensor:

@@ -29,7 +29,7 @@ class Schedule:
         rows = np.resize(
             random.permutation(self.rows), (self.steps, self.processes, self.batch_size // self.processes)
         )
-        mirrored = random.choice([False, True], rows.shape)
+        mirrored = np.asarray(random.choice([False, True], rows.shape))
         draws = random.random((*rows.shape, JITTER_DRAWS), np.float32) * 2 - 1
         return rows[:, rank], mirrored[:, rank], draws[:, rank]
 

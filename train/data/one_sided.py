@@ -23,7 +23,7 @@ def one_sided_yaw(data: Dataset) -> str | None:
 
 def refuse_shifted_yaw(data: Dataset) -> None:
     """A face is not seen from behind, so many yaws past 90° on one side show that 0 is not ahead."""
-    behind = np.flatnonzero(np.abs(data.angles[:, 0]) > np.radians(90.01))
+    behind = np.flatnonzero(np.abs(data.angles[:, 0]) > np.radians(90.01)).tolist()
     if (yaws := one_sided_yaw(data)) and len(behind) > FEW * len(data):
         raise InputError(
             f"{data.where(behind[0])}: this yaw is past 90°, and {yaws}. Here 0 looks into the camera; if "

@@ -76,8 +76,8 @@ def print_summary(summary: dict[str, Any]) -> None:
 def sheet_of(data: Dataset) -> np.ndarray:
     """Faces from across the set's yaw and then its pitch, where a wrong sign or order is plain to see."""
     ranks = np.linspace(0.02, 0.98, SAMPLES // 2) * (len(data) - 1)
-    rows = np.argsort(data.angles, axis=0, kind="stable")[ranks.round().astype(int)].T.ravel()
-    rows = list(dict.fromkeys(rows.tolist()))
+    chosen = np.argsort(data.angles, axis=0, kind="stable")[ranks.round().astype(int)].T.ravel()
+    rows = list(dict.fromkeys(chosen.tolist()))
     captions = [f"yaw {yaw:+.0f}  pitch {pitch:+.0f} deg" for yaw, pitch in np.degrees(data.angles[rows])]
     return sample_sheet([data.cut(row, TILE).face for row in rows], data.angles[rows], captions=captions)
 
