@@ -246,7 +246,10 @@ def test_a_timm_vit_and_the_printed_report(vit, capsys):
             model, (x,), dynamic_shapes=[{0: torch.export.Dim("b")}]
         ).module(),
         lambda model, x: torch.fx.symbolic_trace(model),
-        lambda model, x: torch.jit.script(model),
+        pytest.param(
+            lambda model, x: torch.jit.script(model),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no jit.script"),
+        ),
     ],
     ids=["compile", "export", "fx", "script"],
 )
