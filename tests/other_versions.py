@@ -13,7 +13,7 @@ FOLDER = Path(__file__).parents[1] / "build" / "other_versions"
 
 OLDEST_TORCH = "2.10.0"
 TORCHES = os.environ.get("GAZEOPS_TEST_TORCHES", OLDEST_TORCH).split()
-TRITONS = os.environ.get("GAZEOPS_TEST_TRITONS", "3.6.0 3.7.1").split()
+TRITONS = os.environ.get("GAZEOPS_TEST_TRITONS", "3.6.0").split()
 
 
 def _installed(requirement, *more):

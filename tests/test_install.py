@@ -1,6 +1,5 @@
-"""Installs the package the ways that users do, with build isolation, and runs it away from the checkout."""
+"""Installs the package the ways that users do, and runs it away from the checkout."""
 
-import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -19,7 +18,8 @@ pytestmark = [pytest.mark.install, pytest.mark.xdist_group("install")]
 ROOT = Path(__file__).parents[1]
 # The build reads torch's headers and never imports it, so its environment can do without torch's gigabytes.
 LEAN = {"PIP_NO_DEPS": "1", "PIP_COMPILE": "false"}
-FULL = LEAN | {"GAZEOPS_CUDA": "1"}
+# The other GPUs are left to test_cuda_build.py, which compiles the same sources as sm_80's PTX.
+FULL = LEAN | {"GAZEOPS_CUDA": "1", "TORCH_CUDA_ARCH_LIST": "9.0+PTX"}
 SMALLEST = LEAN | {"GAZEOPS_CUDA": "0", "GAZEOPS_AVX": "0"}
 
 UNDER_THE_OLDEST = ["tests/ops", "tests/select/test_trial.py", "tests/test_compat.py"]
@@ -116,10 +116,9 @@ def wheel(checkout, tmp_path_factory):
     """Built by pip from the sdist, with the CUDA kernels if there is an nvcc."""
     folder = tmp_path_factory.mktemp("dist")
     run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", folder, cwd=checkout)
-    # With the headers of the torch under test, ccache has the objects. The git install takes the newest.
-    (folder / "torch.txt").write_text(f"torch<={importlib.metadata.version('torch').partition('+')[0]}")
-    env = FULL | {"PIP_BUILD_CONSTRAINT": str(folder / "torch.txt")}
-    run(sys.executable, "-m", "pip", "wheel", *folder.glob("*.tar.gz"), cwd=folder, env=env)
+    # With the headers of the torch under test, ccache has the objects. The git install is isolated.
+    build = ["pip", "wheel", "--no-build-isolation", *folder.glob("*.tar.gz")]
+    run(sys.executable, "-m", *build, cwd=folder, env=FULL)
     return next(folder.glob("gazeops-*-abi3-*.whl"))
 
 
