@@ -4,9 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gazeops.compat import has_hooks
 from gazeops.models.options import ModelOptions
 from gazeops.models.pretrained import from_timm, no_weights_for
-from gazeops.nn.trunk import conv_norm_act, may_rewrite
+from gazeops.nn.trunk import conv_norm_act, conv_norm_act_pool, forked_conv_norm_act, may_rewrite
+from gazeops.ops.norm import op as norm_op
 
 STAGES = ("layer1", "layer2", "layer3", "layer4")
 
@@ -35,12 +37,19 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         shortcut = self._shortcut(x)
+        return conv_norm_act(*self._last_unit(x), shortcut)
+
+    def forked(self, x: Tensor, twin: Tensor) -> tuple[Tensor, Tensor]:
+        """The same from and to a pair of equal maps: one for a main path, and one for a shortcut."""
+        shortcut = self._shortcut(twin)
+        return forked_conv_norm_act(*self._last_unit(x), shortcut)
+
+    def _last_unit(self, x: Tensor) -> tuple[nn.Module, nn.Module, Tensor]:
+        """The main path's last convolution and norm, and their input."""
         x = conv_norm_act(self.conv1, self.bn1, x)
         if self.bottleneck:
-            return conv_norm_act(
-                self.conv3, self.bn3, self.gate(conv_norm_act(self.conv2, self.bn2, x)), shortcut
-            )
-        return conv_norm_act(self.conv2, self.bn2, self.gate(x), shortcut)
+            return self.conv3, self.bn3, self.gate(conv_norm_act(self.conv2, self.bn2, x))
+        return self.conv2, self.bn2, self.gate(x)
 
     def _shortcut(self, x: Tensor) -> Tensor:
         if self.shortcut_step > 1:
@@ -71,17 +80,27 @@ class ResNet(nn.Module):
         return [*self.conv1.parameters(), *self.bn1.parameters()]
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self._stem(x)
+        x = twin = conv_norm_act_pool(self.conv1, self.bn1, self.maxpool, x)
         for stage in self.channels:
-            x = self._stage(stage, x)
+            blocks = getattr(self, stage)
+            if _may_fork(blocks, x):
+                for block in blocks:
+                    x, twin = block.forked(x, twin)
+            else:
+                x = twin = blocks(x)
+            if stage in self.after:
+                x = twin = self.after[stage](x)
         return x
 
-    def _stem(self, x: Tensor) -> Tensor:
-        return self.maxpool(conv_norm_act(self.conv1, self.bn1, x))
 
-    def _stage(self, stage: str, x: Tensor) -> Tensor:
-        x = getattr(self, stage)(x)
-        return self.after[stage](x) if stage in self.after else x
+def _may_fork(blocks: Any, x: Tensor) -> bool:
+    """Not where a hook could ask for a map's gradient: each of a pair has only its own part."""
+    return (
+        norm_op.has_gpu_forms(x)
+        and may_rewrite(blocks, nn.Sequential)
+        and all(may_rewrite(block, Block) for block in blocks)
+        and not any(has_hooks(module) for module in blocks.modules())
+    )
 
 
 def _timm_resnet(options: ModelOptions, pretrained: bool, in_channels: int) -> Any:

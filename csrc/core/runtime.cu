@@ -35,6 +35,15 @@ int multiprocessors(const Tensor& on) {
   return std::max<int>(count * grid_scale, 1);
 }
 
+void allow_early_start(cudaLaunchConfig_t& config) {
+  static cudaLaunchAttribute early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                      .val = {.programmaticStreamSerializationAllowed = 1}};
+  // Code that was built for an older GPU also runs on a newer one, and there it would not wait.
+  cudaFuncAttributes built;
+  check(cudaFuncGetAttributes(&built, probe));
+  if (built.ptxVersion >= 90) config.attrs = &early, config.numAttrs = 1;
+}
+
 void on_stream_of(const Tensor& on, const std::function<cudaError_t(cudaStream_t)>& enqueue) {
   STD_TORCH_CHECK(stream_getter(), "torch's CUDA library is not loaded");
   const torch::stable::accelerator::DeviceGuard guard(on.get_device_index());

@@ -18,6 +18,7 @@ struct Operands {
   bool live;  // the statistics are the batch's own
   float eps;
   const void *x, *residual, *grad;
+  const void* second_grad;  // on a GPU: added to `grad`, and then there is a `residual_grad` to keep the sum
   const float *weight, *bias, *mean, *var;
   uint8_t* mask;  // null without a ReLU
   void *out, *residual_grad;  // backward's `out` is the gradient of x
@@ -61,14 +62,50 @@ constexpr void write_gradients(const Operands& o, int64_t c, const Sums& sums, f
   o.weight_grad[c] = sums.second * inverse_std;
 }
 
+using Optional = std::optional<Tensor>;
+
 class Call {
  public:
   Call(const Tensor& x, const Tensor& weight, double eps, bool live) : x_(x), sizes_(sizes_of<4>(x, "x")) {
     o = {sizes_[0] * sizes_[2] * sizes_[3], sizes_[1], live, float(eps)};
     STD_TORCH_CHECK(o.channels > 0 && o.channels % kChannelStep == 0, "x must have a multiple of 16 channels");
-    STD_TORCH_CHECK(o.pixels > 1 || !live, "x must have two pixels for statistics of its own");
     o.x = input(x, "x");
     o.weight = per_channel(weight, "weight");
+  }
+
+  // With `batches`, `mean` and `var` are running statistics to update. Without it they are frozen ones to use.
+  static Call forward(const Tensor& x, const Optional& residual, const Tensor& weight, const Tensor& bias,
+                      const Optional& mean, const Optional& var, const Optional& batches, double momentum, double eps,
+                      bool relu, const Tensor& out, const Tensor& moments, const Tensor& mask) {
+    STD_TORCH_CHECK(!mean == !var && (mean || !batches), "mean and var must be given together, and with batches");
+    Call call(x, weight, eps, !mean || batches);
+    Operands& o = call.o;
+    o.residual = residual ? call.input(*residual, "residual") : nullptr;
+    o.bias = call.per_channel(bias, "bias");
+    o.out = call.output(out, "out");
+    o.moments = call.plain<float>(moments, "moments", {3, o.channels});
+    if (batches) o.running = Running::of(*mean, *var, batches, momentum, o.channels, x);
+    uint8_t* bits = call.plain<uint8_t>(mask, "mask", {relu ? o.pixels : 0, o.channels / 8});
+    o.mask = relu ? bits : nullptr;
+    o.mean = o.live ? o.moments : call.per_channel(*mean, "mean");
+    o.var = o.live ? o.moments + o.channels : call.per_channel(*var, "var");
+    return call;
+  }
+
+  static Call backward(const Tensor& grad, const Tensor& x, const Optional& mask, const Tensor& weight,
+                       const Tensor& mean, const Tensor& var, double eps, bool live, const Optional& x_grad,
+                       const Tensor& weight_grad, const Tensor& bias_grad, const Optional& residual_grad) {
+    Call call(x, weight, eps, live);
+    Operands& o = call.o;
+    o.grad = call.input(grad, "grad");
+    o.mask = mask ? call.plain<uint8_t>(*mask, "mask", {o.pixels, o.channels / 8}) : nullptr;
+    o.mean = call.per_channel(mean, "mean");
+    o.var = call.per_channel(var, "var");
+    o.out = x_grad ? call.output(*x_grad, "x_grad") : nullptr;
+    o.residual_grad = residual_grad ? call.output(*residual_grad, "residual_grad") : nullptr;
+    o.weight_grad = call.plain<float>(weight_grad, "weight_grad", {o.channels});
+    o.bias_grad = call.plain<float>(bias_grad, "bias_grad", {o.channels});
+    return call;
   }
 
   // Copied unless it is dense and fit for 16-byte accesses.
@@ -96,6 +133,10 @@ class Call {
     return static_cast<T*>(t.data_ptr());
   }
 
+  void expect_statistics() const {
+    STD_TORCH_CHECK(o.pixels > 1 || !o.live, "x must have two pixels for statistics of its own");
+  }
+
   Operands o;
 
  private:
@@ -108,39 +149,18 @@ class Call {
 
 template <typename Device>
 struct Kernels {
-  using Optional = std::optional<Tensor>;
-
-  // With `batches`, `mean` and `var` are running statistics to update. Without it they are frozen ones to use.
   static void forward(Tensor x, Optional residual, Tensor weight, Tensor bias, Optional mean, Optional var,
                       Optional batches, double momentum, double eps, bool relu, Tensor out, Tensor moments, Tensor mask) {
-    STD_TORCH_CHECK(!mean == !var && (mean || !batches), "mean and var must be given together, and with batches");
-    Call call(x, weight, eps, !mean || batches);
-    Operands& o = call.o;
-    o.residual = residual ? call.input(*residual, "residual") : nullptr;
-    o.bias = call.per_channel(bias, "bias");
-    o.out = call.output(out, "out");
-    o.moments = call.plain<float>(moments, "moments", {3, o.channels});
-    if (batches) o.running = Running::of(*mean, *var, batches, momentum, o.channels, x);
-    uint8_t* bits = call.plain<uint8_t>(mask, "mask", {relu ? o.pixels : 0, o.channels / 8});
-    o.mask = relu ? bits : nullptr;
-    o.mean = o.live ? o.moments : call.per_channel(*mean, "mean");
-    o.var = o.live ? o.moments + o.channels : call.per_channel(*var, "var");
-    dispatch(x.scalar_type(), [&]<typename T>(T) { Device::template forward<T>(o, x); });
+    const Call call = Call::forward(x, residual, weight, bias, mean, var, batches, momentum, eps, relu, out, moments, mask);
+    call.expect_statistics();
+    dispatch(x.scalar_type(), [&]<typename T>(T) { Device::template forward<T>(call.o, x); });
   }
 
   static void backward(Tensor grad, Tensor x, Optional mask, Tensor weight, Tensor mean, Tensor var, double eps, bool live,
                        Tensor x_grad, Tensor weight_grad, Tensor bias_grad, Optional residual_grad) {
-    Call call(x, weight, eps, live);
-    Operands& o = call.o;
-    o.grad = call.input(grad, "grad");
-    o.mask = mask ? call.plain<uint8_t>(*mask, "mask", {o.pixels, o.channels / 8}) : nullptr;
-    o.mean = call.per_channel(mean, "mean");
-    o.var = call.per_channel(var, "var");
-    o.out = call.output(x_grad, "x_grad");
-    o.residual_grad = residual_grad ? call.output(*residual_grad, "residual_grad") : nullptr;
-    o.weight_grad = call.plain<float>(weight_grad, "weight_grad", {o.channels});
-    o.bias_grad = call.plain<float>(bias_grad, "bias_grad", {o.channels});
-    dispatch(x.scalar_type(), [&]<typename T>(T) { Device::template backward<T>(o, x); });
+    const Call call = Call::backward(grad, x, mask, weight, mean, var, eps, live, x_grad, weight_grad, bias_grad, residual_grad);
+    call.expect_statistics();
+    dispatch(x.scalar_type(), [&]<typename T>(T) { Device::template backward<T>(call.o, x); });
   }
 
   template <typename Library>

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from gazeops.backend import current_backend
 from gazeops.nn.plain import is_plain
+from gazeops.ops.base import Op
 from gazeops.ops.convolution import CONVOLUTION, convolution_norm_act, kernel_inputs
 from gazeops.ops.convolution import op as convolution_op
-from gazeops.ops.norm import NORM_ACT, TRACKED_NORM_ACT
+from gazeops.ops.norm import NORM_ACT, POOLED_NORM_ACT, TRACKED_NORM_ACT, run_forked
 from gazeops.ops.norm import op as norm_op
 from gazeops.ops.norm.running import kernels_can_track
 
@@ -47,14 +48,17 @@ def fused_convolution(conv: Any, x: Tensor) -> Tensor | None:
     return CONVOLUTION.run_kernel(*inputs) if inputs else None
 
 
-def _fused_norm_act(norm: Any, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor | None:
+def _norm_call(
+    norm: Any, x: Tensor, residual: Tensor | None, relu: bool
+) -> tuple[Op, tuple[Any, ...]] | None:
+    """The op and its inputs, or None where the kernel is not to run."""
     if not _is_usual(norm) or (residual is not None and residual.dtype != x.dtype):
         return None
     op = TRACKED_NORM_ACT if norm.training else NORM_ACT
     tracking = (norm.num_batches_tracked, norm.momentum) if norm.training else ()
     statistics = norm.running_mean, norm.running_var, *tracking
     inputs = x, residual, norm.weight, norm.bias, *statistics, norm.eps, relu
-    return op.run_kernel(*inputs) if op.takes(*inputs) else None
+    return (op, inputs) if op.takes(*inputs) else None
 
 
 def convolve(conv: Any, x: Tensor) -> Tensor:
@@ -64,8 +68,8 @@ def convolve(conv: Any, x: Tensor) -> Tensor:
 
 def norm_act(norm: Any, x: Tensor, residual: Tensor | None = None, relu: bool = True) -> Tensor:
     """relu(norm(x) + residual); the residual and the ReLU are optional."""
-    if (out := _fused_norm_act(norm, x, residual, relu)) is not None:
-        return out
+    if call := _norm_call(norm, x, residual, relu):
+        return call[0].run_kernel(*call[1])
     x = norm(x) if residual is None else norm(x).add_(residual)
     return x.relu_() if relu else x
 
@@ -85,6 +89,36 @@ def conv_norm_act(
             statistics = norm.running_mean, norm.running_var, norm.eps
             return convolution_norm_act(*inputs, weight, norm.bias, *statistics, residual, relu)
     return norm_act(norm, CONVOLUTION.run_kernel(*inputs), residual, relu)
+
+
+def forked_conv_norm_act(conv: Any, norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    """`conv_norm_act` twice over, in the same memory, for two readers that leave it as it is.
+
+    The GPU's kernel adds their gradients as it reads them.
+    """
+    if not (norm_op.has_gpu_forms(x) and torch.is_grad_enabled()):
+        return (out := conv_norm_act(conv, norm, x, residual)), out
+    x = conv(x)
+    if call := _norm_call(norm, x, residual, True):
+        return run_forked(*call)
+    return (out := norm_act(norm, x, residual)), out
+
+
+def conv_norm_act_pool(conv: Any, norm: Any, pool: Any, x: Tensor) -> Tensor:
+    """`pool` of `conv_norm_act`. On a GPU, a ResNet's max-pool comes first and the norm sees what it kept."""
+    if not (norm_op.has_gpu_forms(x) and _is_usual(norm) and _is_resnet_pool(pool)):
+        return pool(conv_norm_act(conv, norm, x))
+    x = conv(x)
+    statistics = norm.running_mean, norm.running_var, norm.num_batches_tracked, norm.training
+    inputs = x, norm.weight, norm.bias, *statistics, norm.momentum, norm.eps
+    return POOLED_NORM_ACT.run_kernel(*inputs) if POOLED_NORM_ACT.takes(*inputs) else pool(norm_act(norm, x))
+
+
+def _is_resnet_pool(pool: Any) -> bool:
+    if not may_rewrite(pool, nn.MaxPool2d):
+        return False
+    form = pool.kernel_size, pool.stride, pool.padding, pool.dilation, pool.ceil_mode, pool.return_indices
+    return form == (3, 2, 1, 1, False, False)
 
 
 def _is_usual(norm: Any) -> bool:

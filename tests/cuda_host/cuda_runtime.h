@@ -85,6 +85,7 @@ using std::max;
 using std::min;
 #define __expf expf  // glibc declares the name
 inline float __fmul_rn(float a, float b) { return a * b; }
+inline uint4 __ldcs(const uint4* address) { return *address; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }

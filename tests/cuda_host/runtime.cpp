@@ -143,6 +143,8 @@ namespace gazeops::cuda {
 // Few, so that the tests' small tensors are tiled as large ones are on a GPU.
 int multiprocessors(const Tensor&) { return 1; }
 
+void allow_early_start(cudaLaunchConfig_t&) {}
+
 void on_stream_of(const Tensor&, const std::function<cudaError_t(cudaStream_t)>& enqueue) {
   STD_TORCH_CHECK(enqueue(nullptr) == cudaSuccess, "CUDA would refuse this grid");
 }

@@ -62,7 +62,7 @@ class _NormAct(_Norm):
     def unsupported(
         self, x: Tensor, residual: Any, weight: Tensor, bias: Tensor, mean: Any, *_: Any
     ) -> str | None:
-        return _unsupported(x, weight, live=mean is None)
+        return why_unsupported(x, weight, live=mean is None)
 
     def launch(
         self,
@@ -80,7 +80,7 @@ class _NormAct(_Norm):
 
     def backward(self, needs: Needs, grad: Tensor, *saved: Any) -> Gradients:
         x, _, weight, bias, mean, _, eps, relu, moments, mask = saved
-        return _gradients(needs, grad, x, weight, bias, mean is None, eps, relu, moments, mask)
+        return gradients(needs, grad, x, weight, bias, mean is None, eps, relu, moments, mask)
 
 
 class _TrackedNormAct(_Norm):
@@ -95,7 +95,7 @@ class _TrackedNormAct(_Norm):
     reference = staticmethod(reference.tracked_norm_act)
 
     def unsupported(self, x: Tensor, residual: Any, weight: Tensor, *_: Any) -> str | None:
-        return _unsupported(x, weight, live=True)
+        return why_unsupported(x, weight, live=True)
 
     def launch(self, *arguments: Any) -> None:
         _x, _residual, _weight, _bias, _mean, _var, batches, *_ = arguments
@@ -104,14 +104,19 @@ class _TrackedNormAct(_Norm):
 
     def backward(self, needs: Needs, grad: Tensor, *saved: Any) -> Gradients:
         x, _, weight, bias, *_, eps, relu, moments, mask = saved
-        return _gradients(needs, grad, x, weight, bias, True, eps, relu, moments, mask)
+        return gradients(needs, grad, x, weight, bias, True, eps, relu, moments, mask)
 
 
 NORM_ACT = _NormAct()
 TRACKED_NORM_ACT = _TrackedNormAct()
 
 
-def _unsupported(x: Tensor, weight: Tensor, live: bool) -> str | None:
+def has_gpu_forms(x: Tensor) -> bool:
+    """Whether the forked and pooled forms can run. They save passes over memory, which a GPU is bound by."""
+    return not x.is_cpu
+
+
+def why_unsupported(x: Tensor, weight: Tensor, live: bool) -> str | None:
     if x.shape[1] % CHANNEL_STEP or weight.dtype != torch.float32:
         return f"the kernel takes multiples of {CHANNEL_STEP} channels, with float32 parameters"
     if live and x.numel() <= x.shape[1]:
@@ -119,7 +124,7 @@ def _unsupported(x: Tensor, weight: Tensor, live: bool) -> str | None:
     return None
 
 
-def _gradients(
+def gradients(
     needs: Needs,
     grad: Tensor,
     x: Tensor,
@@ -152,9 +157,7 @@ def _unpacked(mask: Tensor, x: Tensor) -> Tensor:
     return bits.view(x.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2)
 
 
-def _allocate_gradients(
-    grad: Tensor, x: Tensor, mask: Any, weight: Tensor, *later: Any
-) -> tuple[Tensor, ...]:
+def allocate_gradients(grad: Tensor, x: Tensor, mask: Any, weight: Tensor, *later: Any) -> tuple[Tensor, ...]:
     *_, masks_residual = later
     masked = empty_channels_last(x, x.shape) if masks_residual else x.new_empty(0)
     return (
@@ -175,6 +178,6 @@ def _launch_backward(*arguments: Any) -> None:
 _backward = Kernel(
     "norm_act_backward(Tensor grad, Tensor x, Tensor? mask, Tensor weight, Tensor mean, Tensor var, "
     "float eps, bool live, bool masks_residual) -> (Tensor, Tensor, Tensor, Tensor)",
-    _allocate_gradients,
+    allocate_gradients,
     _launch_backward,
 )

@@ -35,6 +35,27 @@ def tracked_norm_act(
     return _act(F.batch_norm(x, mean, var, weight, bias, True, momentum, eps), residual, relu)
 
 
+def pooled_norm_act(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    batches: Tensor,
+    live: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """A ResNet's stem after its convolution. Unless `live`, the statistics are frozen."""
+    if live:
+        return pool(tracked_norm_act(x, None, weight, bias, mean, var, batches, momentum, eps, True))
+    return pool(norm_act(x, None, weight, bias, mean, var, eps, True))
+
+
+def pool(x: Tensor) -> Tensor:
+    return F.max_pool2d(x, 3, 2, 1)
+
+
 def _act(y: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
     y = y if residual is None else y + residual
     return y.relu() if relu else y
