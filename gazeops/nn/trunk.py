@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from gazeops.backend import current_backend
-from gazeops.nn.plain import is_plain
+from gazeops.nn.plain import is_plain, is_plain_conv
 from gazeops.ops.base import Op
 from gazeops.ops.convolution import CONVOLUTION, convolution_norm_act, kernel_inputs
 from gazeops.ops.convolution import op as convolution_op
-from gazeops.ops.norm import NORM_ACT, POOLED_NORM_ACT, TRACKED_NORM_ACT, run_forked
+from gazeops.ops.norm import NORM_ACT, POOLED_NORM_ACT, PROJECTED_NORM_ACT, TRACKED_NORM_ACT, run_forked
 from gazeops.ops.norm import op as norm_op
 from gazeops.ops.norm.running import kernels_can_track
+from gazeops.ops.tensors import autocast_dtype
+from gazeops.select import rules
 
 
 def may_rewrite(layer: nn.Module, kind: type[nn.Module]) -> bool:
@@ -61,6 +63,26 @@ def _norm_call(
     return (op, inputs) if op.takes(*inputs) else None
 
 
+def _projected_inputs(
+    conv: Any, norm: Any, x: Tensor, residual: Tensor | None, relu: bool
+) -> tuple[Any, ...] | None:
+    """Those of the op that takes a 1×1 convolution with its norm, or None where its kernel is not to run."""
+    if not (norm_op.has_gpu_forms(x) and _is_usual(norm) and is_plain_conv(conv, (1, 1))):
+        return None
+    if conv.bias is not None or x.dim() != 4 or not rules.projected_norm(x, conv.out_channels):
+        return None
+    # The dtype that the convolution would work in must be x's own.
+    if autocast_dtype(x) != x.dtype or (residual is not None and residual.dtype != x.dtype):
+        return None
+    inputs = x, residual, conv.weight, *_live_or_frozen(norm), relu
+    return inputs if PROJECTED_NORM_ACT.takes(*inputs) else None
+
+
+def _live_or_frozen(norm: Any) -> tuple[Any, ...]:
+    running = norm.running_mean, norm.running_var, norm.num_batches_tracked
+    return norm.weight, norm.bias, *running, norm.training, norm.momentum, norm.eps
+
+
 def convolve(conv: Any, x: Tensor) -> Tensor:
     out = fused_convolution(conv, x) if may_rewrite(conv, nn.Conv2d) else None
     return conv(x) if out is None else out
@@ -78,6 +100,8 @@ def conv_norm_act(
     conv: Any, norm: Any, x: Tensor, residual: Tensor | None = None, relu: bool = True
 ) -> Tensor:
     """`norm_act` of `conv(x)`. For inference or a frozen trunk on the CPU it is one kernel."""
+    if projected := _projected_inputs(conv, norm, x, residual, relu):
+        return PROJECTED_NORM_ACT.run_kernel(*projected)
     inputs = _convolution_inputs(conv, x) if may_rewrite(conv, nn.Conv2d) else None
     if not inputs:
         return norm_act(norm, conv(x), residual, relu)
@@ -98,6 +122,8 @@ def forked_conv_norm_act(conv: Any, norm: Any, x: Tensor, residual: Tensor) -> t
     """
     if not (norm_op.has_gpu_forms(x) and torch.is_grad_enabled()):
         return (out := conv_norm_act(conv, norm, x, residual)), out
+    if projected := _projected_inputs(conv, norm, x, residual, True):
+        return run_forked(PROJECTED_NORM_ACT, projected)
     x = conv(x)
     if call := _norm_call(norm, x, residual, True):
         return run_forked(*call)
@@ -109,8 +135,7 @@ def conv_norm_act_pool(conv: Any, norm: Any, pool: Any, x: Tensor) -> Tensor:
     if not (norm_op.has_gpu_forms(x) and _is_usual(norm) and _is_resnet_pool(pool)):
         return pool(conv_norm_act(conv, norm, x))
     x = conv(x)
-    statistics = norm.running_mean, norm.running_var, norm.num_batches_tracked, norm.training
-    inputs = x, norm.weight, norm.bias, *statistics, norm.momentum, norm.eps
+    inputs = x, *_live_or_frozen(norm)
     return POOLED_NORM_ACT.run_kernel(*inputs) if POOLED_NORM_ACT.takes(*inputs) else pool(norm_act(norm, x))
 
 

@@ -26,6 +26,18 @@ def reference_gradients(op: "Op", needs: Needs, grads: Gradients, inputs: Sequen
     return [next(found) if need else None for need in needs]
 
 
+def keep(ctx: Any, op: "Op", inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+    values = [None if i in op.dropped_inputs else x for i, x in enumerate(inputs)]
+    values += [outputs[i] for i in op.kept_outputs]
+    ctx.constants = [None if isinstance(x, Tensor) else x for x in values]
+    ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in values])
+
+
+def kept(ctx: Any) -> list[Any]:
+    """What an op's `backward` takes after the gradients."""
+    return [c if t is None else t for t, c in zip(ctx.saved_tensors, ctx.constants, strict=True)]
+
+
 def _with_gradients(op: "Op", run: Callable[..., Any]) -> Callable[..., Any]:
     """Like torch.library.register_autograd, at a fraction of its cost per call."""
 
@@ -35,17 +47,14 @@ def _with_gradients(op: "Op", run: Callable[..., Any]) -> Callable[..., Any]:
         ctx.mark_non_differentiable(*outputs[op.results :])
         # With one result, backward is not called without its gradient; zeros for the others would be wasted.
         ctx.set_materialize_grads(op.results > 1)
-        values = [None if i in op.dropped_inputs else x for i, x in enumerate(inputs)]
-        values += [outputs[i] for i in op.kept_outputs]
-        ctx.constants = [None if isinstance(x, Tensor) else x for x in values]
-        ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in values])
+        keep(ctx, op, inputs, outputs)
         return result
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         needs, grads = ctx.needs_input_grad, grads[: op.results]
         if grads[0] is None:
             return (None,) * len(needs)
-        values = [c if t is None else t for t, c in zip(ctx.saved_tensors, ctx.constants, strict=True)]
+        values = kept(ctx)
         if torch.is_grad_enabled() and not op.dropped_inputs:  # create_graph=True
             return tuple(reference_gradients(op, needs, grads, values[: len(needs)]))
         found = op.backward(needs, *grads, *values)

@@ -82,6 +82,12 @@ def strips_as_matrices(batch: int, dtype: torch.dtype) -> bool:
     return batch > 1 and dtype == torch.float32
 
 
+def projected_norm(x: Tensor, outputs: int) -> bool:
+    """On a GPU. The wide map's passes must repay those over x, and the work on matrices between them."""
+    inputs = x.shape[1]
+    return outputs >= 2 * inputs and x.numel() >= 32 * inputs * inputs
+
+
 def swapped_convolution(conv: nn.Conv2d, out_pixels: int, with_norm: bool) -> bool:
     """`out_pixels` counts the whole batch. `with_norm` is for a convolution fused with its BatchNorm."""
     # Either side takes as long to lay the weights out as to multiply some 40 pixels by them.

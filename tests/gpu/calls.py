@@ -10,7 +10,7 @@ import torch
 import gazeops
 from gazeops.accuracy import outputs_and_gradients
 from gazeops.benchmarks.absent_gpu import compiling_for, each_candidate
-from tests.gpu import attention_calls, strip_calls
+from tests.gpu import attention_calls, norm_calls, strip_calls
 from tests.gpu.attention_calls import Call
 
 _MAPS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
@@ -30,7 +30,7 @@ _LONGER = [
     Call("many-slices", gazeops.attention, [(1, 1, 97, 64), (1, 1, 97, 64), (1, 1, 97, 264)]),
 ]
 
-CALLS = {call.name: call for call in [*attention_calls.CALLS, *strip_calls.CALLS, *_LONGER]}
+CALLS = {call.name: call for call in [*attention_calls.CALLS, *strip_calls.CALLS, *norm_calls.CALLS, *_LONGER]}
 
 
 def _float32_products(layout, tf32):

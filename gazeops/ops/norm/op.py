@@ -78,9 +78,9 @@ class _NormAct(_Norm):
     ) -> None:
         kernels.compiled().norm_act(x, residual, weight, bias, mean, var, None, 0.0, eps, relu, *outputs)
 
-    def backward(self, needs: Needs, grad: Tensor, *saved: Any) -> Gradients:
+    def backward(self, needs: Needs, grad: Tensor, *saved: Any, second_grad: Tensor | None = None) -> Gradients:
         x, _, weight, bias, mean, _, eps, relu, moments, mask = saved
-        return gradients(needs, grad, x, weight, bias, mean is None, eps, relu, moments, mask)
+        return gradients(needs, grad, x, weight, bias, mean is None, eps, relu, moments, mask, second_grad)
 
 
 class _TrackedNormAct(_Norm):
@@ -102,9 +102,9 @@ class _TrackedNormAct(_Norm):
         mark_counted(batches)
         kernels.compiled().norm_act(*arguments)
 
-    def backward(self, needs: Needs, grad: Tensor, *saved: Any) -> Gradients:
+    def backward(self, needs: Needs, grad: Tensor, *saved: Any, second_grad: Tensor | None = None) -> Gradients:
         x, _, weight, bias, *_, eps, relu, moments, mask = saved
-        return gradients(needs, grad, x, weight, bias, True, eps, relu, moments, mask)
+        return gradients(needs, grad, x, weight, bias, True, eps, relu, moments, mask, second_grad)
 
 
 NORM_ACT = _NormAct()
@@ -112,7 +112,7 @@ TRACKED_NORM_ACT = _TrackedNormAct()
 
 
 def has_gpu_forms(x: Tensor) -> bool:
-    """Whether the forked and pooled forms can run. They save passes over memory, which a GPU is bound by."""
+    """Whether the forked, pooled and projected forms can run. They save passes over memory, which a GPU is bound by."""
     return not x.is_cpu
 
 
@@ -135,14 +135,19 @@ def gradients(
     relu: bool,
     moments: Tensor,
     mask: Tensor,
+    second_grad: Tensor | None = None,
 ) -> Gradients:
-    (mean, var, _), (_, residual_needs, *_) = moments, needs
+    """`second_grad` is for the CUDA kernel, which adds it to `grad`. See forked.py."""
+    (mean, var, *_), (_, residual_needs, *_) = moments, needs
     if torch.is_grad_enabled():  # create_graph=True
         grad = grad * _unpacked(mask, x) if relu else grad
         leaves = [t if t.requires_grad else t.detach().requires_grad_() for t in (x, weight, bias)]
         statistics = (None, None) if live else (mean, var)
         y = NORM_ACT.run_reference(leaves[0], None, *leaves[1:], *statistics, eps, False)
         x_grad, weight_grad, bias_grad = torch.autograd.grad(y, leaves, grad, create_graph=True)
+    elif second_grad is not None:
+        arguments = x, mask if relu else None, weight, mean, var, eps, live
+        x_grad, weight_grad, bias_grad, grad = _forked_backward(grad, second_grad, *arguments)
     else:
         masks_residual = residual_needs and relu
         x_grad, weight_grad, bias_grad, masked = _backward(
@@ -157,7 +162,7 @@ def _unpacked(mask: Tensor, x: Tensor) -> Tensor:
     return bits.view(x.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2)
 
 
-def allocate_gradients(grad: Tensor, x: Tensor, mask: Any, weight: Tensor, *later: Any) -> tuple[Tensor, ...]:
+def _allocate_gradients(grad: Tensor, x: Tensor, mask: Any, weight: Tensor, *later: Any) -> tuple[Tensor, ...]:
     *_, masks_residual = later
     masked = empty_channels_last(x, x.shape) if masks_residual else x.new_empty(0)
     return (
@@ -178,6 +183,11 @@ def _launch_backward(*arguments: Any) -> None:
 _backward = Kernel(
     "norm_act_backward(Tensor grad, Tensor x, Tensor? mask, Tensor weight, Tensor mean, Tensor var, "
     "float eps, bool live, bool masks_residual) -> (Tensor, Tensor, Tensor, Tensor)",
-    allocate_gradients,
+    _allocate_gradients,
     _launch_backward,
+)
+_forked_backward = Kernel(
+    "forked_norm_act_backward(Tensor grad, Tensor second_grad, Tensor x, Tensor? mask, Tensor weight, "
+    "Tensor mean, Tensor var, float eps, bool live) -> (Tensor, Tensor, Tensor, Tensor)",
+    lambda _, *inputs: _allocate_gradients(*inputs, True),
 )

@@ -1,5 +1,7 @@
 """BatchNorm, a residual and a ReLU in plain PyTorch."""
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -47,9 +49,17 @@ def pooled_norm_act(
     eps: float,
 ) -> Tensor:
     """A ResNet's stem after its convolution. Unless `live`, the statistics are frozen."""
-    if live:
-        return pool(tracked_norm_act(x, None, weight, bias, mean, var, batches, momentum, eps, True))
-    return pool(norm_act(x, None, weight, bias, mean, var, eps, True))
+    return pool(_live_or_frozen(x, None, weight, bias, mean, var, batches, live, momentum, eps, True))
+
+
+def projected_norm_act(x: Tensor, residual: Tensor | None, kernel: Tensor, *norm: Any) -> Tensor:
+    """A 1×1 convolution first."""
+    return _live_or_frozen(F.conv2d(x, kernel.to(x.dtype)), residual, *norm)
+
+
+def _live_or_frozen(*arguments: Any) -> Tensor:
+    *tensors, batches, live, momentum, eps, relu = arguments
+    return tracked_norm_act(*tensors, batches, momentum, eps, relu) if live else norm_act(*tensors, eps, relu)
 
 
 def pool(x: Tensor) -> Tensor:
