@@ -25,7 +25,13 @@ EAGER_FLOAT32, COMPILED_FLOAT32, ONNX = f"{EAGER}, float32", f"{COMPILED}, float
 # Ours with some kernels left to PyTorch, to show what those are worth.
 ABLATIONS = {
     "gazeops without the convolution": ["convolution"],
-    "gazeops without the norm": ["norm_act", "tracked_norm_act", "pooled_norm_act", "projected_norm_act"],
+    "gazeops without the norm": [
+        "norm_act",
+        "tracked_norm_act",
+        "pooled_norm_act",
+        "projected_norm_act",
+        "added_layer_norm",
+    ],
     "gazeops without spatial attention": ["spatial_attention"],
 }
 IN_FLOAT32 = (PUBLISHED, EAGER_FLOAT32, COMPILED_FLOAT32, ONNX, OURS_FLOAT32)

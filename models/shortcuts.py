@@ -9,9 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gazeops.backend import current_backend
 from gazeops.compat import is_exporting
 from gazeops.models.layers import project
 from gazeops.nn.trunk import convolve, may_rewrite
+from gazeops.ops.tensors import autocast_dtype
+
+_LONGEST_BLENDED = 32  # the product's work grows with the fourth power of the side
 
 
 def mean_of_conv(conv: Any, x: Tensor) -> Tensor:
@@ -29,15 +33,31 @@ def conv_of_resized(conv: Any, x: Tensor, size: int) -> Tensor:
     side = x.shape[2]
     # On a GPU, moving the nine taps' maps would cost about what the products save.
     if not x.is_cpu or size != 2 * side or not _is_plain_3x3(conv) or conv.bias is not None:
-        return convolve(conv, F.interpolate(x, (size, size), mode="bilinear"))
-    identity = torch.eye(side, device=x.device)[None]
+        return convolve(conv, _resized(x, size))
     # [place, source × tap]. Its entries are quarters, which every dtype holds exactly.
-    blend = _seen_by_taps(F.interpolate(identity, size, mode="linear")[0].T).mT.flatten(1)
+    blend = _seen_by_taps(_resizing(x, size).T).mT.flatten(1)
     taps = project(x.permute(0, 2, 3, 1), conv.weight.permute(2, 3, 0, 1).flatten(0, 2))
     # [B, row, column, row tap, column tap, C] -> [B, row × row tap, column × column tap, C]
     taps = taps.unflatten(3, (3, -1)).transpose(2, 3).reshape(-1, 3 * side, 3 * side, conv.out_channels)
     blend = blend.to(taps.dtype)
     return _mix(blend, _mix(blend, taps, 2), 1).permute(0, 3, 1, 2)
+
+
+def _resizing(x: Tensor, size: int) -> Tensor:
+    """[source, place]: linear resizing of one side of x."""
+    return F.interpolate(torch.eye(x.shape[2], device=x.device)[None], size, mode="linear")[0]
+
+
+def _resized(x: Tensor, size: int) -> Tensor:
+    """Under a GPU's autocast a doubling is a product. PyTorch's takes float32, and atomics in backward."""
+    side, dtype = x.shape[2], autocast_dtype(x)
+    as_it_is = x.is_cpu or not dtype or current_backend() == "reference" or is_exporting()
+    if as_it_is or size != 2 * side or side > _LONGEST_BLENDED:
+        return F.interpolate(x, (size, size), mode="bilinear")
+    line = _resizing(x, size).to(dtype)
+    blend = (line[:, None, :, None] * line[None, :, None, :]).reshape(side**2, -1)  # sixteenths, so exact
+    pixels = _mix(blend.T, x.permute(0, 2, 3, 1).flatten(1, 2), 1)
+    return pixels.unflatten(1, (size, size)).permute(0, 3, 1, 2)
 
 
 def _is_plain_3x3(conv: Any) -> bool:

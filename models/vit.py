@@ -9,6 +9,9 @@ from gazeops.models.layers import Linear
 from gazeops.models.options import CTAOptions
 from gazeops.models.pretrained import from_timm, no_weights_for
 from gazeops.nn import SelfAttention
+from gazeops.nn.trunk import may_rewrite
+from gazeops.ops.norm import ADDED_LAYER_NORM
+from gazeops.ops.norm import op as norm_op
 
 PATCH = 16
 PRETRAINED = {192: "tiny", 384: "small", 768: "base"}
@@ -23,10 +26,20 @@ class Block(nn.Module):
         self.norm2, self.mlp = block.norm2, block.mlp
         for layer in (self.attn.qkv, self.attn.proj, self.mlp.fc1, self.mlp.fc2):
             layer.__class__ = Linear
+        self.norm1.__class__ = self.norm2.__class__ = nn.LayerNorm
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attn(self.norm1(x))
         return x + self.mlp(self.norm2(x))
+
+
+def _add_and_norm(norm: Any, x: Tensor, branch: Tensor) -> tuple[Tensor, Tensor]:
+    if may_rewrite(norm, nn.LayerNorm) and norm.bias is not None and norm.bias.dtype == x.dtype:
+        inputs = x, branch, norm.weight, norm.bias, norm.eps
+        if ADDED_LAYER_NORM.takes(*inputs):
+            return ADDED_LAYER_NORM.run_kernel(*inputs)
+    x = x + branch
+    return x, norm(x)
 
 
 class Encoder(nn.Module):
@@ -41,7 +54,20 @@ class Encoder(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         tokens = torch.cat([self.cls_token.expand(tokens.shape[0], -1, -1), tokens], 1)
-        return self.norm(self.blocks(tokens + self.pos_embed))
+        return self.norm(self._through_blocks(tokens + self.pos_embed))
+
+    def _through_blocks(self, x: Tensor) -> Tensor:
+        """On a GPU each residual sum goes with the norm after it, which may be the next block's."""
+        blocks: Any = self.blocks
+        is_plain = may_rewrite(blocks, nn.Sequential) and all(may_rewrite(block, Block) for block in blocks)
+        if not (norm_op.has_gpu_forms(x) and is_plain):
+            return blocks(x)
+        branch = None
+        for block in blocks:
+            for norm, layer in ((block.norm1, block.attn), (block.norm2, block.mlp)):
+                x, normed = (x, norm(x)) if branch is None else _add_and_norm(norm, x, branch)
+                branch = layer(normed)
+        return x if branch is None else x + branch
 
     def positions_for(self, grid: tuple[int, int]) -> Tensor:
         """The position embedding, resampled to another grid of tokens."""

@@ -30,7 +30,9 @@ _LONGER = [
     Call("many-slices", gazeops.attention, [(1, 1, 97, 64), (1, 1, 97, 64), (1, 1, 97, 264)]),
 ]
 
-CALLS = {call.name: call for call in [*attention_calls.CALLS, *strip_calls.CALLS, *norm_calls.CALLS, *_LONGER]}
+CALLS = {
+    call.name: call for call in [*attention_calls.CALLS, *strip_calls.CALLS, *norm_calls.CALLS, *_LONGER]
+}
 
 
 def _float32_products(layout, tf32):

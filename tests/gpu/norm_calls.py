@@ -1,8 +1,8 @@
-"""A small call that reaches each kernel of the projected norm."""
+"""Small calls that reach each of the norms' Triton kernels."""
 
 import torch
 
-from gazeops.ops.norm import PROJECTED_NORM_ACT
+from gazeops.ops.norm import ADDED_LAYER_NORM, PROJECTED_NORM_ACT
 from tests.gpu.attention_calls import Call
 
 
@@ -15,5 +15,13 @@ def _projected(x, residual, kernel, vectors):
     return PROJECTED_NORM_ACT(x, residual, kernel / 8, weight, bias, *running, True, 0.1, 1e-5, True)
 
 
+def _added(x, branch, vectors):
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    return ADDED_LAYER_NORM(x.to(dtype), branch, *vectors.to(dtype), 1e-6)
+
+
 _SHAPES = [(2, 128, 7, 11), (2, 256, 7, 11), (256, 128, 1, 1), (2, 256, 1, 1)]
-CALLS = [Call("variant-projected-norm", _projected, _SHAPES, layout=torch.channels_last)]
+CALLS = [
+    Call("variant-projected-norm", _projected, _SHAPES, layout=torch.channels_last),
+    Call("variant-layer-norm", _added, [(2, 7, 384), (2, 7, 384), (2, 384)]),
+]

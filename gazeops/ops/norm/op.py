@@ -78,7 +78,9 @@ class _NormAct(_Norm):
     ) -> None:
         kernels.compiled().norm_act(x, residual, weight, bias, mean, var, None, 0.0, eps, relu, *outputs)
 
-    def backward(self, needs: Needs, grad: Tensor, *saved: Any, second_grad: Tensor | None = None) -> Gradients:
+    def backward(
+        self, needs: Needs, grad: Tensor, *saved: Any, second_grad: Tensor | None = None
+    ) -> Gradients:
         x, _, weight, bias, mean, _, eps, relu, moments, mask = saved
         return gradients(needs, grad, x, weight, bias, mean is None, eps, relu, moments, mask, second_grad)
 
@@ -102,7 +104,9 @@ class _TrackedNormAct(_Norm):
         mark_counted(batches)
         kernels.compiled().norm_act(*arguments)
 
-    def backward(self, needs: Needs, grad: Tensor, *saved: Any, second_grad: Tensor | None = None) -> Gradients:
+    def backward(
+        self, needs: Needs, grad: Tensor, *saved: Any, second_grad: Tensor | None = None
+    ) -> Gradients:
         x, _, weight, bias, *_, eps, relu, moments, mask = saved
         return gradients(needs, grad, x, weight, bias, True, eps, relu, moments, mask, second_grad)
 
@@ -112,7 +116,7 @@ TRACKED_NORM_ACT = _TrackedNormAct()
 
 
 def has_gpu_forms(x: Tensor) -> bool:
-    """Whether the forked, pooled and projected forms can run. They save passes over memory, which a GPU is bound by."""
+    """Whether the forms beyond the plain one can run. They save passes over memory, which bound a GPU."""
     return not x.is_cpu
 
 
@@ -162,7 +166,9 @@ def _unpacked(mask: Tensor, x: Tensor) -> Tensor:
     return bits.view(x.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2)
 
 
-def _allocate_gradients(grad: Tensor, x: Tensor, mask: Any, weight: Tensor, *later: Any) -> tuple[Tensor, ...]:
+def _allocate_gradients(
+    grad: Tensor, x: Tensor, mask: Any, weight: Tensor, *later: Any
+) -> tuple[Tensor, ...]:
     *_, masks_residual = later
     masked = empty_channels_last(x, x.shape) if masks_residual else x.new_empty(0)
     return (

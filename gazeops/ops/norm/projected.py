@@ -80,7 +80,9 @@ class _ProjectedNormAct(Op):
             mark_counted(batches)
         kernels.triton_or_cpu(self.family, arguments[0]).projected_norm_act(*arguments)
 
-    def backward(self, needs: Needs, grad: Tensor, *saved: Any, second_grad: Tensor | None = None) -> Gradients:
+    def backward(
+        self, needs: Needs, grad: Tensor, *saved: Any, second_grad: Tensor | None = None
+    ) -> Gradients:
         x, _, kernel, weight, bias, _, _, _, live, _, eps, relu, moments, mask, matrix, spread = saved
         if torch.is_grad_enabled():  # create_graph=True
             x, kernel = (t if t.requires_grad else t.detach().requires_grad_() for t in (x, kernel))
@@ -95,14 +97,20 @@ class _ProjectedNormAct(Op):
         residual_grad = passed if relu or second_grad is not None else grad
         # With the kernel's own strides, autograd keeps its gradient without a copy.
         strides = kernel.stride() if kernel.is_contiguous() else (x.shape[1], 1, 1, 1)
-        return x_grad, residual_grad if needs[1] else None, kernel_grad.as_strided(kernel.shape, strides), *norm_grads
+        return (
+            x_grad,
+            residual_grad if needs[1] else None,
+            kernel_grad.as_strided(kernel.shape, strides),
+            *norm_grads,
+        )
 
 
 PROJECTED_NORM_ACT = _ProjectedNormAct()
 
 
 def _check_backward(
-    grad: Tensor, second_grad: Any, x: Tensor, mask: Any, weight: Tensor, moments: Tensor, matrix: Tensor, spread: Any, _: float
+    grad: Tensor, second_grad: Any, x: Tensor, mask: Any, weight: Tensor,
+    moments: Tensor, matrix: Tensor, spread: Any, _: float
 ) -> None:  # fmt: skip
     """The kernels trust their arguments, and anyone can reach them through torch.ops."""
     check_map("x", x)

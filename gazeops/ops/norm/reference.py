@@ -1,4 +1,4 @@
-"""BatchNorm, a residual and a ReLU in plain PyTorch."""
+"""The norms, each with the steps beside it, in plain PyTorch."""
 
 from typing import Any
 
@@ -60,6 +60,13 @@ def projected_norm_act(x: Tensor, residual: Tensor | None, kernel: Tensor, *norm
 def _live_or_frozen(*arguments: Any) -> Tensor:
     *tensors, batches, live, momentum, eps, relu = arguments
     return tracked_norm_act(*tensors, batches, momentum, eps, relu) if live else norm_act(*tensors, eps, relu)
+
+
+def added_layer_norm(
+    x: Tensor, branch: Tensor, weight: Tensor, bias: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    total = x + branch
+    return total, F.layer_norm(total, weight.shape, weight, bias, eps).to(branch.dtype)
 
 
 def pool(x: Tensor) -> Tensor:

@@ -1,11 +1,11 @@
-"""Launches the projected norm's kernels, on arguments that projected.py has checked."""
+"""Launches the norms' Triton kernels, on arguments that projected.py and layer.py have checked."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gazeops.ops.norm import triton_maps, triton_weights
+from gazeops.ops.norm import triton_maps, triton_tokens, triton_weights
 from gazeops.ops.triton_launcher import ceil_div, launch
 
 _MOST_SUMMED = 2**14  # pixels in one float32 sum: the tensor cores round it downwards at each step
@@ -27,6 +27,8 @@ _TILES = {
     "products": {64: (264, 32, 128, 4, 3), 128: (264, 32, 128, 8, 3, 128), 256: (264, 32, 64, 8, 3)},
     "gradient": {64: (128, 64, 4, 3), 128: (128, 64, 4, 3), 256: (64, 64, 4, 3)},
 }
+_ROWS = {"forward": (2048, 4, 1), "backward": (2048, 4, 3)}  # elements, warps, stages
+_ROW_PROGRAMS = 4 * 132
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -100,3 +102,30 @@ def projected_norm_act_backward(
     tile = Tile(inputs, *_TILES["gradient"][inputs])
     maps = x_grad, grad if written is None else written, x, factors, constant
     launch(triton_maps.input_gradient, ceil_div(pixels, tile.pixels), maps, sizes, tile)
+
+
+def _rows(name: str, x: Tensor) -> tuple[Tile, int]:
+    """The tile for [B, N, C] tokens, and how many there are."""
+    elements, *settings = _ROWS[name]
+    width = 1 << (x.shape[2] - 1).bit_length()
+    tile = Tile(width, elements // width, 0, *settings)
+    return tile, ceil_div(x.shape[0] * x.shape[1], tile.pixels)
+
+
+def added_layer_norm(
+    x: Tensor, branch: Tensor, weight: Tensor, bias: Tensor, eps: float, total: Tensor, out: Tensor
+) -> None:
+    (tile, tiles), (batch, length, width) = _rows("forward", x), x.shape
+    tensors = total, out, *(t.contiguous() for t in (x, branch, weight, bias))
+    launch(triton_tokens.add_and_normalise, tiles, tensors, (float(eps), batch * length, width), tile)
+
+
+def added_layer_norm_backward(
+    total_grad: Tensor, grad: Tensor, total: Tensor, weight: Tensor, eps: float,
+    x_grad: Tensor, branch_grad: Tensor, parameter_grads: Tensor,
+) -> None:  # fmt: skip
+    (tile, tiles), (batch, length, width) = _rows("backward", total), total.shape
+    partials = _floats(total, min(tiles, _ROW_PROGRAMS), 2, width)
+    tensors = x_grad, branch_grad, partials, *(t.contiguous() for t in (total_grad, grad, total, weight))
+    launch(triton_tokens.token_gradients, len(partials), tensors, (float(eps), batch * length, width), tile)
+    torch.sum(partials, 0, out=parameter_grads)

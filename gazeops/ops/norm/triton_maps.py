@@ -12,7 +12,7 @@ import triton.language as tl
 
 @triton.jit
 def _rows(tile, pixels, ROWS: tl.constexpr):
-    row = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     return row, row < pixels
 
 
@@ -31,10 +31,11 @@ def sum_products(partials, x, grad, second_grad, mask, passed, pixels, outputs, 
     for turn in tl.range(part, tiles, parts, num_stages=S.stages):
         row, inside = _rows(tiles - 1 - turn, pixels, S.pixels)
         offsets = row * outputs + channel[None, :]
-        g = tl.load(grad + offsets, inside, other=0.0)
+        # Adding 0 takes g through registers. Else Triton 3.6 refills its buffer while the product reads it.
+        second = 0.0
         if second_grad is not None:
-            second = tl.load(second_grad + offsets, inside, other=0.0)
-            g = (g.to(tl.float32) + second.to(tl.float32)).to(g.dtype)
+            second = tl.load(second_grad + offsets, inside, other=0.0).to(tl.float32)
+        g = (tl.load(grad + offsets, inside, other=0.0).to(tl.float32) + second).to(grad.dtype.element_ty)
         if mask is not None:
             words = tl.load(mask + row * (outputs // 32) + word[None, :], inside, other=0)
             bits = (words[:, :, None] >> tl.arange(0, 32)[None, None, :]) & 1

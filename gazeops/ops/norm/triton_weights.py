@@ -28,7 +28,7 @@ def statistics(
     rounded = tl.load(kernel + row + source[None, :]).to(matrix.dtype.element_ty)
     tl.store(matrix + row + source[None, :], rounded)
     if totals is not None:
-        count = pixels.to(tl.float32)
+        count = tl.cast(pixels, tl.float32)
         share = tl.div_rn(1.0, count)
         x_mean = tl.load(totals + S.inputs * S.inputs + source) * share
         mean = tl.sum(rounded.to(tl.float32) * x_mean[None, :], 1)
