@@ -10,7 +10,7 @@ from gazeops.ops.attention import ATTENTION, PACKED_ATTENTION
 from gazeops.ops.base import Op
 from gazeops.ops.convolution import CONVOLUTION
 from gazeops.ops.criss_cross import AFFINITY, AGGREGATE, CRISS_CROSS_ATTENTION
-from gazeops.ops.norm import TRACKED_NORM_ACT
+from gazeops.ops.norm import ADDED_LAYER_NORM, POOLED_NORM_ACT, PROJECTED_NORM_ACT, TRACKED_NORM_ACT
 from gazeops.ops.spatial_attention import SPATIAL_ATTENTION
 from gazeops.ops.strips.branches import LAYER
 from gazeops.ops.strips.gates import STRIP_GATE
@@ -41,6 +41,11 @@ def _sample(op: Op, *inputs: Any) -> Sample:
         return op, Call.of(op.name, inputs)
 
 
+def _norm(channels: int) -> tuple[Tensor, ...]:
+    vector, batches = _tensor(channels), torch.empty((), dtype=torch.int64, device="meta")
+    return vector, vector, vector.detach(), vector.detach(), batches
+
+
 def _attended(shape: Shape, **kind: Any) -> Iterator[Sample]:
     b, c, h, w = shape
     q, v, weights = (_tensor(b, channels, h, w, **kind) for channels in (c // 8, c, h + w - 1))
@@ -54,8 +59,7 @@ def _gated(shape: Shape, dtype: torch.dtype, channels_last: bool) -> Iterator[Sa
     x, vector = _tensor(*shape, dtype=dtype, channels_last=channels_last), _tensor(c)
     rows, cols = (_tensor(b, c, length, dtype=dtype) for length in (h, w))
     tall, wide, mix = (_tensor(c, c, *taps, channels_last=channels_last) for taps in ((3, 1), (1, 3), (1, 1)))
-    running = vector.detach(), vector.detach(), torch.empty((), dtype=torch.int64, device="meta")
-    norm = vector, vector, *running, 0.1
+    norm = *_norm(c), 0.1
     yield _sample(LAYER, x, tall, *norm, wide, *norm, mix, vector, 1e-5)
     yield _sample(POOL, x, channels_last)
     yield _sample(STRIP_GATE, x, rows, cols, False, 0.0)
@@ -63,6 +67,18 @@ def _gated(shape: Shape, dtype: torch.dtype, channels_last: bool) -> Iterator[Sa
     yield _sample(SPATIAL_ATTENTION, x, _tensor(1, 2, 7, 7), _tensor(1))
     if channels_last:
         yield _sample(TRACKED_NORM_ACT, x, x, *norm, 1e-5, True)
+
+
+def _gpu_norms(maps: Sequence[Shape], tokens: Shape, dtype: torch.dtype) -> Iterator[Sample]:
+    for b, c, h, w in maps:
+        x, wide = (_tensor(b, channels, h, w, dtype=dtype, channels_last=True) for channels in (c, 4 * c))
+        yield _sample(
+            PROJECTED_NORM_ACT, x, wide, _tensor(4 * c, c, 1, 1), *_norm(4 * c), True, 0.1, 1e-5, True
+        )
+        yield _sample(POOLED_NORM_ACT, x, *_norm(c), True, 0.1, 1e-5)
+    b, heads, n, d = tokens
+    x, branch, vector = _tensor(b, n, heads * d), _tensor(b, n, heads * d, dtype=dtype), _tensor(heads * d)
+    yield _sample(ADDED_LAYER_NORM, x, branch, vector, vector, 1e-6)
 
 
 def _attending(shape: Shape, dtype: torch.dtype) -> Iterator[Sample]:
@@ -88,6 +104,8 @@ def samples(device: torch.device, extent: Extent) -> list[Sample]:
             found += _attended(shape, dtype=dtype, channels_last=channels_last)
         for shape in sizes(_GATED, [_SMALL_MAP]):
             found += _gated(shape, dtype, channels_last)
+    if on_gpu:
+        found += _gpu_norms(sizes(_GATED[:2], [_SMALL_MAP]), sizes(_TOKENS, _SMALL_TOKENS)[0], dtype)
     for b, c, h, w in [] if on_gpu else sizes(_GATED, [_SMALL_MAP]):
         x, weight = _tensor(b, c, h, w, channels_last=True), _tensor(c, c, 3, 3, channels_last=True)
         found.append(_sample(CONVOLUTION, x, weight, None, 1, 1, 1))

@@ -29,7 +29,7 @@ class Upsampling(nn.ModuleList):
         conv, norm = self
         x = conv_of_resized(conv, x, size)
         # On a GPU, GroupNorm gives float32 under autocast, and NCHW.
-        return norm(x).to(x.dtype).contiguous(memory_format=torch.channels_last).relu()
+        return norm(x).to(x.dtype, memory_format=torch.channels_last).relu()
 
 
 class CTANet(GazeModel):

@@ -13,6 +13,7 @@ from gazeops.backend import current_backend
 from gazeops.compat import is_exporting
 from gazeops.models.layers import project
 from gazeops.nn.trunk import convolve, may_rewrite
+from gazeops.ops.norm import op as norm_op
 from gazeops.ops.tensors import autocast_dtype
 
 _LONGEST_BLENDED = 32  # the product's work grows with the fourth power of the side
@@ -32,7 +33,7 @@ def conv_of_resized(conv: Any, x: Tensor, size: int) -> Tensor:
     """`conv` after bilinear resizing. For a doubling, each tap mixes the channels on the small map."""
     side = x.shape[2]
     # On a GPU, moving the nine taps' maps would cost about what the products save.
-    if not x.is_cpu or size != 2 * side or not _is_plain_3x3(conv) or conv.bias is not None:
+    if norm_op.has_gpu_forms(x) or size != 2 * side or not _is_plain_3x3(conv) or conv.bias is not None:
         return convolve(conv, _resized(x, size))
     # [place, source × tap]. Its entries are quarters, which every dtype holds exactly.
     blend = _seen_by_taps(_resizing(x, size).T).mT.flatten(1)
@@ -51,7 +52,7 @@ def _resizing(x: Tensor, size: int) -> Tensor:
 def _resized(x: Tensor, size: int) -> Tensor:
     """Under a GPU's autocast a doubling is a product. PyTorch's takes float32, and atomics in backward."""
     side, dtype = x.shape[2], autocast_dtype(x)
-    as_it_is = x.is_cpu or not dtype or current_backend() == "reference" or is_exporting()
+    as_it_is = not (norm_op.has_gpu_forms(x) and dtype) or current_backend() == "reference" or is_exporting()
     if as_it_is or size != 2 * side or side > _LONGEST_BLENDED:
         return F.interpolate(x, (size, size), mode="bilinear")
     line = _resizing(x, size).to(dtype)

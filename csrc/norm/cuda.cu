@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kThreads, kResident) normalise(Operands o, Til
   const Walker at(o, t);
   float mean[kWide], scale[kWide], bias[kWide];
   const auto load = [&](int64_t index) {
-    return Pixel<T>{Eight<T>::load(o.x, index, t.stream), Residual ? Eight<T>::load(o.residual, index, t.stream) : Eight<T>{}};
+    return Pixel<T>{Eight<T>::load(o.x, index, true), Residual ? Eight<T>::load(o.residual, index, true) : Eight<T>{}};
   };
   const auto prepare = [&] {
     wait_for_last_kernel();
@@ -126,8 +126,8 @@ __global__ void __launch_bounds__(kThreads, kResident) sum_gradients(Operands o,
   const Walker at(o, t);
   float mean[kWide], scale[kWide], sums[2 * kWide] = {};
   const auto load = [&](int64_t index) {
-    const Eight<T> x = Eight<T>::load(o.x, index), grad = Eight<T>::load(o.grad, index, t.stream && o.residual_grad);
-    return Pixel<T>{x, grad, o.second_grad ? Eight<T>::load(o.second_grad, index, t.stream) : Eight<T>{}, o.mask ? o.mask[index >> 3] : 0xffu};
+    const Eight<T> x = Eight<T>::load(o.x, index), grad = Eight<T>::load(o.grad, index, o.residual_grad);
+    return Pixel<T>{x, grad, o.second_grad ? Eight<T>::load(o.second_grad, index, true) : Eight<T>{}, o.mask ? o.mask[index >> 3] : 0xffu};
   };
   const auto prepare = [&] {
 #pragma unroll
@@ -178,7 +178,7 @@ __global__ void __launch_bounds__(kThreads, kResident) live_gradient(Operands o,
   const Walker at(o, t);
   Gradient gradient;
   const auto load = [&](int64_t index) {
-    return Pixel<T>{Eight<T>::load(o.x, index, t.stream), Eight<T>::load(o.grad, index, t.stream), {}, o.mask ? o.mask[index >> 3] : 0xffu};
+    return Pixel<T>{Eight<T>::load(o.x, index, true), Eight<T>::load(o.grad, index, true), {}, o.mask ? o.mask[index >> 3] : 0xffu};
   };
   const auto prepare = [&] {
     wait_for_last_kernel();
@@ -195,17 +195,17 @@ __global__ void __launch_bounds__(kThreads, kResident) live_gradient(Operands o,
 // Runs a kernel that fills the partial sums, then adds them up.
 template <bool Backward>
 void reduce(void (*kernel)(Operands, Tiling), const Operands& o, const Tensor& on) {
-  Tiling t = tile(o, on, true);
+  Tiling t = tile(o, on);
   const Tensor memory = torch::stable::new_empty(on, {t.bands * o.channels * 2}, ScalarType::Double);
   t.partials = static_cast<Sums*>(memory.data_ptr());
   launch(on, kernel, t.blocks(), kThreads, o, t);
-  launch(on, add_bands<Backward>, Grid(o.channels / (kThreads / kWarp), gazeops_knobs[6]), kThreads, o, t);
+  launch(on, add_bands<Backward>, Grid(o.channels / (kThreads / kWarp), true), kThreads, o, t);
 }
 
 template <typename T>
 void write_output(const Operands& o, const Tensor& on, bool early) {
-  const Tiling t = tile(o, on, false);
-  launch(on, o.residual ? normalise<T, true> : normalise<T, false>, Grid(t.blocks(), early && gazeops_knobs[6]), kThreads, o, t);
+  const Tiling t = tile(o, on);
+  launch(on, o.residual ? normalise<T, true> : normalise<T, false>, Grid(t.blocks(), early), kThreads, o, t);
 }
 
 struct Device {
@@ -220,8 +220,8 @@ struct Device {
     reduce<true>(sum_gradients<T>, o, on);
     if (!o.live) return;
     if (o.residual_grad) o.grad = o.residual_grad, o.mask = nullptr;
-    const Tiling t = tile(o, on, false);
-    launch(on, live_gradient<T>, Grid(t.blocks(), gazeops_knobs[6]), kThreads, o, t);
+    const Tiling t = tile(o, on);
+    launch(on, live_gradient<T>, Grid(t.blocks(), true), kThreads, o, t);
   }
 };
 
@@ -254,7 +254,7 @@ void pooled_forward(Tensor x, Tensor weight, Tensor bias, Tensor mean, Tensor va
   measured.x = whole.o.x, measured.pixels = whole.o.pixels;
   dispatch(x.scalar_type(), [&]<typename T>(T) {
     if (measured.live) reduce<false>(measure<T>, measured, x);
-    const Tiling t = tile(pooled.o, x, false);
+    const Tiling t = tile(pooled.o, x);
     launch(x, pick_maxima<T>, t.blocks(), kThreads, pooled.o, t, w);
     write_output<T>(pooled.o, x, false);
   });
@@ -268,8 +268,8 @@ void pooled_backward(Tensor grad, Tensor x, Tensor mask, Tensor picked, Tensor p
   w.x_grad = whole.output(x_grad, "x_grad");
   dispatch(x.scalar_type(), [&]<typename T>(T) {
     reduce<true>(sum_gradients<T>, pooled.o, x);
-    const Tiling t = tile(pooled.o, x, false);
-    launch(x, spread_maxima<T, Gradient>, Grid(t.blocks(), gazeops_knobs[6]), kThreads, pooled.o, t, w, 1.f / whole.o.pixels);
+    const Tiling t = tile(pooled.o, x);
+    launch(x, spread_maxima<T, Gradient>, Grid(t.blocks(), true), kThreads, pooled.o, t, w, 1.f / whole.o.pixels);
   });
 }
 

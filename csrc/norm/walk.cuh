@@ -5,8 +5,6 @@
 #include "core/pack.cuh"
 #include "norm/kernels.h"
 
-extern "C" { __attribute__((visibility("default"))) inline int gazeops_knobs[8] = {32, 2, 2, 4, 1, 1, 1, 0}; } //KNOB
-
 namespace gazeops::cuda {
 
 constexpr int kThreads = 256, kResident = 2, kWide = 8;
@@ -16,21 +14,19 @@ struct Tiling {
   unsigned chunks, bands;  // blocks along the channels, and along the pixels
   int turns, rest;         // whole turns, and the pixels of a last, partial one
   norm::Sums* partials;    // [channels, bands]
-  int flip, stream; //KNOB
 
   int64_t blocks() const { return int64_t(chunks) * bands; }
   constexpr int rows() const { return kThreads / lanes; }
 };
 
-// `slots` is the fewest pixels for a thread to take, which repay its constants.
-inline Tiling tile(const norm::Operands& o, const Tensor& on, bool sums) {
-  const int64_t groups = o.channels / kWide, lanes = std::min<int64_t>(groups & -groups, gazeops_knobs[0]), rows = kThreads / lanes;
-  const int64_t chunks = groups / lanes, wave = std::max<int64_t>(gazeops_knobs[sums ? 1 : 2] * multiprocessors(on) / chunks, 1);
+inline Tiling tile(const norm::Operands& o, const Tensor& on) {
+  const int64_t groups = o.channels / kWide, lanes = std::min<int64_t>(groups & -groups, kWarp), rows = kThreads / lanes;
+  const int64_t chunks = groups / lanes, wave = std::max<int64_t>(kResident * multiprocessors(on) / chunks, 1);
   // A thread takes 4 pixels or more to repay its constants, and at most 256 so that its float32 sums stay accurate.
   const int64_t waves = ceil_div(o.pixels, 256 * rows * wave);
-  const int64_t bands = std::max<int64_t>(std::min(waves * wave, ceil_div(o.pixels, gazeops_knobs[3] * rows)), 1);
+  const int64_t bands = std::max<int64_t>(std::min(waves * wave, ceil_div(o.pixels, 4 * rows)), 1);
   STD_TORCH_CHECK(bands * std::max(chunks, rows) <= INT32_MAX, "the tensor is too large for one CUDA grid");
-  return {int(lanes), unsigned(chunks), unsigned(bands), int(o.pixels / (bands * rows)), int(o.pixels % (bands * rows)), nullptr, gazeops_knobs[4], gazeops_knobs[5]};
+  return {int(lanes), unsigned(chunks), unsigned(bands), int(o.pixels / (bands * rows)), int(o.pixels % (bands * rows))};
 }
 
 template <typename T>
@@ -64,7 +60,6 @@ struct Eight {
 struct Walker {
   int band, row, count;  // `count` is how many pixels this thread takes
   int64_t channel, first, step, channels;
-  bool flip; //KNOB
 
   __device__ __forceinline__ Walker(const norm::Operands& o, const Tiling& t)
       : band(blockIdx.x / t.chunks),
@@ -73,14 +68,13 @@ struct Walker {
         channel(int64_t(blockIdx.x % t.chunks * t.lanes + threadIdx.x % t.lanes) * kWide),
         first(band * t.rows() + row),
         step(t.bands * t.rows()),
-        channels(o.channels), flip(t.flip) {}
+        channels(o.channels) {}
 
   // Calls use(index, load(index)) for each pixel, with `Slots` loads in flight. `prepare` runs behind the first ones.
   template <int Slots, bool FromTheEnd, typename Load, typename Prepare, typename Use>
   __device__ __forceinline__ void walk(const Load& load, const Prepare& prepare, const Use& use) const {
-    const bool back = FromTheEnd && flip;
-    const int64_t stride = (back ? -step : step) * channels;
-    int64_t index = (back ? first + (count - 1) * step : first) * channels + channel;
+    const int64_t stride = (FromTheEnd ? -step : step) * channels;
+    int64_t index = (FromTheEnd ? first + (count - 1) * step : first) * channels + channel;
     int left = count;
     decltype(load(index)) loaded[Slots] = {};
     const auto fetch = [&] {

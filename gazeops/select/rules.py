@@ -84,8 +84,7 @@ def strips_as_matrices(batch: int, dtype: torch.dtype) -> bool:
 
 def projected_norm(x: Tensor, outputs: int) -> bool:
     """On a GPU. The wide map's passes must repay those over x, and the work on matrices between them."""
-    inputs = x.shape[1]
-    return outputs >= 2 * inputs and x.numel() >= 32 * inputs * inputs
+    return outputs >= 2 * x.shape[1] and x.numel() * outputs >= 2**22 * x.shape[1]
 
 
 def swapped_convolution(conv: nn.Conv2d, out_pixels: int, with_norm: bool) -> bool:

@@ -10,6 +10,7 @@ from gazeops.backend import current_backend
 from gazeops.nn.trunk import conv_norm_act, forked_conv_norm_act
 from gazeops.ops.norm import PROJECTED_NORM_ACT, run_forked
 from gazeops.ops.norm import op as norm_op
+from gazeops.select import rules
 from tests.ops.harness import TARGETS, assert_accurate, assert_close, channels_last, reference
 
 GPUS = [target for target in TARGETS if target.name in ("cuda", "triton")]
@@ -54,7 +55,7 @@ def test_every_form(target, ends_block, readers, live):
     assert_accurate(projected(live, ends_block, readers), inputs(target.device)[: 4 + ends_block])
 
 
-@pytest.mark.parametrize(("channels", "outputs"), [(128, 384), (256, 256)])
+@pytest.mark.parametrize(("channels", "outputs"), [(64, 256), (128, 384)])
 def test_every_width(target, channels, outputs):
     assert_accurate(projected(live=True), inputs(target.device, channels, outputs))
 
@@ -87,11 +88,12 @@ def test_second_derivatives(target, live):
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-def test_layers_take_it_under_autocast(target, compiled):
+def test_layers_take_it_under_autocast(target, compiled, monkeypatch):
+    monkeypatch.setattr(rules, "projected_norm", lambda *_: True)
     torch.manual_seed(0)
     units = nn.ModuleList(nn.Sequential(nn.Conv2d(64, 128, 1, bias=False), nn.BatchNorm2d(128)) for _ in "ab")
     units.to(target.device, memory_format=torch.channels_last)
-    x = channels_last(torch.randn(2, 64, 32, 32)).to(target.device, torch.bfloat16)
+    x = channels_last(torch.randn(2, 64, 12, 12)).to(target.device, torch.bfloat16)
 
     def block(units, x):
         with torch.autocast(x.device.type, torch.bfloat16):

@@ -20,7 +20,7 @@ from gazeops.ops.norm.running import mark_counted
 from gazeops.ops.registration import Kernel
 from gazeops.ops.tensors import check_leading, check_map, check_matches, empty_channels_last
 
-INPUTS, OUTPUT_STEP = (64, 128, 256), 128
+INPUTS, OUTPUT_STEP = (64, 128), 128
 
 
 class _ProjectedNormAct(Op):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gazeops.ops.norm import triton_maps, triton_tokens, triton_weights
 from gazeops.ops.triton_launcher import ceil_div, launch
+from gazeops.select.launches import pick
 
 _MOST_SUMMED = 2**14  # pixels in one float32 sum: the tensor cores round it downwards at each step
 
@@ -20,13 +21,19 @@ class Tile(NamedTuple):
     registers: int | None = None
 
 
-# By x's channels: pixels, outputs, warps, stages, and for the first three the programs.
-_TILES = {
-    "covariance": {64: (264, 64, 64, 4, 4), 128: (132, 64, 128, 8, 3), 256: (132, 64, 64, 8, 3)},
-    "project": {64: (264, 64, 128, 4, 3), 128: (264, 64, 128, 4, 2), 256: (264, 64, 64, 4, 2)},
-    "products": {64: (264, 32, 128, 4, 3), 128: (264, 32, 128, 8, 3, 128), 256: (264, 32, 64, 8, 3)},
-    "gradient": {64: (128, 64, 4, 3), 128: (128, 64, 4, 3), 256: (64, 64, 4, 3)},
+# By x's channels: (programs, pixels, outputs, warps, stages). All fit in 99 KB of shared memory.
+_PASSES = {
+    "covariance": {64: [(264, 64, 64, 4, 4)], 128: [(132, 64, 128, 8, 3)]},
+    "project": {
+        64: [(264, 64, 128, 4, 3), (528, 64, 64, 4, 3)],
+        128: [(264, 64, 128, 4, 2), (264, 64, 64, 4, 3)],
+    },
+    "products": {
+        64: [(264, 32, 128, 4, 3), (528, 32, 64, 4, 4)],
+        128: [(132, 32, 128, 8, 4), (264, 32, 64, 4, 4)],
+    },
 }
+_GRADIENT = 128, 64, 4, 3  # a program to each tile
 _ROWS = {"forward": (2048, 4, 1), "backward": (2048, 4, 3)}  # elements, warps, stages
 _ROW_PROGRAMS = 4 * 132
 
@@ -48,7 +55,8 @@ def _pixels(x: Tensor) -> int:
 
 
 def _parts(name: str, x: Tensor, outputs: int) -> tuple[Tile, int]:
-    programs, *sizes = _TILES[name][x.shape[1]]
+    candidates = {"{1}x{2}, {3} warps".format(*row): row for row in _PASSES[name][x.shape[1]]}
+    programs, *sizes = pick(x, f"projected norm {name} {x.shape[1]}", candidates)
     tile = Tile(x.shape[1], *sizes)
     return tile, min(ceil_div(programs, outputs // tile.outputs), ceil_div(_pixels(x), tile.pixels))
 
@@ -99,7 +107,7 @@ def projected_norm_act_backward(
         constant = _floats(x, inputs)
         sources = feedback, constant, matrix, scaled, slopes, bias_grad, spread
         launch(triton_weights.through_statistics, inputs // 16, sources, sizes, Tile(inputs, 0, 64, 4, 2))
-    tile = Tile(inputs, *_TILES["gradient"][inputs])
+    tile = Tile(inputs, *_GRADIENT)
     maps = x_grad, grad if written is None else written, x, factors, constant
     launch(triton_maps.input_gradient, ceil_div(pixels, tile.pixels), maps, sizes, tile)
 
