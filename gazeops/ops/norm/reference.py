@@ -58,8 +58,10 @@ def projected_norm_act(x: Tensor, residual: Tensor | None, kernel: Tensor, *norm
 
 
 def _live_or_frozen(*arguments: Any) -> Tensor:
-    *tensors, batches, live, momentum, eps, relu = arguments
-    return tracked_norm_act(*tensors, batches, momentum, eps, relu) if live else norm_act(*tensors, eps, relu)
+    x, residual, weight, bias, mean, var, batches, live, momentum, eps, relu = arguments
+    if live:
+        return tracked_norm_act(x, residual, weight, bias, mean, var, batches, momentum, eps, relu)
+    return norm_act(x, residual, weight, bias, mean, var, eps, relu)
 
 
 def added_layer_norm(
