@@ -49,6 +49,8 @@ FORMULAS: dict[str, Callable[[Shapes], int]] = {
     "criss_cross_attention": lambda a: _crossing(a.q) + _crossing(a.v),
     "criss_cross_attention_backward": lambda a: 2 * (_crossing(a.q) + _crossing(a.v)),
     "criss_cross_affinity": lambda a: _crossing(a.q),
+    "criss_cross_affinity_backward": lambda a: 2 * _crossing(a.q),
+    "criss_cross_aggregate_backward": lambda a: 2 * _crossing(a.v),
     "criss_cross_aggregate": lambda a: _crossing(a.v),
     "criss_cross_aggregate_transposed": lambda a: _crossing(a.v),
     "convolution": lambda a: _convolution(a.result, a.weight),

@@ -34,7 +34,9 @@ class _Affinity(_Product):
 
     def backward(self, needs: Needs, grad: Tensor, q: Tensor, k: Tensor) -> Gradients:
         q_needs, k_needs = needs
-        return AGGREGATE.kernel(grad, k) if q_needs else None, _transposed(grad, q) if k_needs else None
+        if q_needs and k_needs:
+            return _affinity_backward(grad, q, k)
+        return (AGGREGATE.kernel(grad, k), None) if q_needs else (None, _transposed(grad, q))
 
 
 class _Aggregate(_Product):
@@ -58,9 +60,9 @@ class _Aggregate(_Product):
 
     def backward(self, needs: Needs, grad: Tensor, weights: Tensor, v: Tensor) -> Gradients:
         weights_need, v_needs = needs
-        return AFFINITY.kernel(grad, v) if weights_need else None, _transposed(
-            weights, grad
-        ) if v_needs else None
+        if weights_need and v_needs:
+            return _aggregate_backward(grad, weights, v)
+        return (AFFINITY.kernel(grad, v), None) if weights_need else (None, _transposed(weights, grad))
 
 
 class _CrissCrossAttention(Op):
@@ -110,6 +112,48 @@ _transposed = Kernel(
     allocate=AGGREGATE.allocate,
     launch=lambda weights, v, out: AGGREGATE.launch(weights, v, out, transposed=True),
     check=AGGREGATE.check,
+    toolkit="triton",
+)
+
+
+def _launch_affinity_backward(grad: Tensor, q: Tensor, k: Tensor, dq: Tensor, dk: Tensor) -> None:
+    found = kernels.triton_or_cpu("criss_cross", grad)
+    if found is kernels.compiled():
+        found.criss_cross_aggregate(grad, k, False, dq)
+        found.criss_cross_aggregate(grad, q, True, dk)
+    else:
+        found.criss_cross_affinity_backward(grad, q, k, dq, dk)
+
+
+def _launch_aggregate_backward(
+    grad: Tensor, weights: Tensor, v: Tensor, dweights: Tensor, dv: Tensor
+) -> None:
+    found = kernels.triton_or_cpu("criss_cross", grad)
+    if found is kernels.compiled():
+        found.criss_cross_affinity(grad, v, dweights)
+        found.criss_cross_aggregate(weights, grad, True, dv)
+    else:
+        found.criss_cross_aggregate_backward(grad, weights, v, dweights, dv)
+
+
+def _check_products(weights: Tensor, a: Tensor, b: Tensor) -> None:
+    AFFINITY.check(a, b)
+    AGGREGATE.check(weights, a)
+
+
+# On a GPU the two gradients of a product share their reading of `grad`.
+_affinity_backward = Kernel(
+    "criss_cross_affinity_backward(Tensor grad, Tensor q, Tensor k) -> (Tensor, Tensor)",
+    allocate=lambda grad, q, k: (empty_map(k), empty_map(q)),
+    launch=_launch_affinity_backward,
+    check=_check_products,
+    toolkit="triton",
+)
+_aggregate_backward = Kernel(
+    "criss_cross_aggregate_backward(Tensor grad, Tensor weights, Tensor v) -> (Tensor, Tensor)",
+    allocate=lambda grad, weights, v: (AFFINITY.allocate(grad, v), empty_map(grad)),
+    launch=_launch_aggregate_backward,
+    check=lambda grad, weights, v: _check_products(weights, grad, v),
     toolkit="triton",
 )
 

@@ -13,7 +13,9 @@ from gazeops.select.launches import pick
 PIECE_BYTES = 16 * 2**20
 
 criss_cross_affinity = products.criss_cross_affinity
+criss_cross_affinity_backward = products.criss_cross_affinity_backward
 criss_cross_aggregate = products.criss_cross_aggregate
+criss_cross_aggregate_backward = products.criss_cross_aggregate_backward
 
 
 def _pieces(kernel: str, v: Tensor, maps: tuple[Tensor, ...], lse: Tensor) -> Iterable[Sequence[Tensor]]:

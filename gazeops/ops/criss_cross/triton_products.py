@@ -1,12 +1,13 @@
-"""Affinity and aggregation as tiled matrix products, one direction per launch, on tensors of any strides.
+"""Affinity and aggregation as tiled matrix products over rows and columns, on tensors of any strides.
 
-Tensors are [sample, line, position, channel]; the weights' channels are their slots. A program takes one
-line, or, where neighbouring lines are neighbours in memory (the columns of an NCHW map), `S.lines` of them as
-a batched product, so that its loads and stores still use whole sectors.
+Tensors are [sample, row, column, channel]; the weights' channels are their slots. Strides and sizes arrive as
+`_number` reads them, so that loads are 16 bytes wide wherever the tensors allow it.
 """
 
 # Triton gives annotations a meaning of its own.
 # mypy: allow-untyped-defs, allow-incomplete-defs
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,85 +15,212 @@ import triton.language as tl
 from gazeops.ops.triton_dot import dot
 
 
-@triton.jit
-def _locate(inner_tiles, lines, length, S: tl.constexpr):
-    """This program's sample, line or lines, positions along them, and which of `inner_tiles` it has."""
-    tiles, groups = tl.cdiv(length, S.rows), tl.cdiv(lines, S.lines)
-    program = tl.program_id(0)
-    position = program // inner_tiles % tiles * S.rows + tl.arange(0, S.rows)
-    group = program // inner_tiles // tiles
-    line = group % groups * S.lines
-    if S.lines > 1:
-        line = (line + tl.arange(0, S.lines))[:, None, None]
-    return (group // groups).to(tl.int64), line, position, program % inner_tiles
+class _Line(NamedTuple):
+    """A program's row or column of a sample: the `index`th of `count`, with `length` positions."""
+
+    sample: Any
+    index: Any
+    count: Any
+    length: Any
 
 
 @triton.jit
-def _at(x, sample, line, position, channel):
-    first = x.data + sample * x.strides[0] + line.to(tl.int64) * x.strides[1]
-    return first + (position.to(tl.int64) * x.strides[2] + channel.to(tl.int64) * x.strides[3])
+def _number(code, x):
+    """From 16 times its whole vectors of `x`, plus the rest: Triton looks only for multiples of 16."""
+    return code - code // 16 * (16 - 128 // x.data.dtype.element_ty.primitive_bitwidth)
 
 
 @triton.jit
-def _slots(weights, sample, line, query, key, lines, length, S: tl.constexpr):
+def _line(sample, index, h, w, S: tl.constexpr):
+    if S.columns:
+        return _Line(sample, index, w, h)
+    else:
+        return _Line(sample, index, h, w)
+
+
+@triton.jit
+def _offset(steps, x, AXIS: tl.constexpr, S: tl.constexpr):
+    return steps.to(tl.int64 if S.far else tl.int32) * _number(x.strides[AXIS], x)
+
+
+@triton.jit
+def _at(x, line, position, channel, S: tl.constexpr):
+    first = x.data + line.sample.to(tl.int64) * _number(x.strides[0], x)
+    first += _offset(line.index, x, 1 + S.columns, S)
+    return first + _offset(channel, x, 3, S) + _offset(position, x, 2 - S.columns, S)
+
+
+@triton.jit
+def _pixels(x, line, position, channel, width, S: tl.constexpr):
+    """Pointers into a map, and which of them exist."""
+    exists = (line.index < line.count) & (channel < width) & (position < line.length)
+    return _at(x, line, position, channel, S), exists
+
+
+@triton.jit
+def _slots(weights, line, query, key, S: tl.constexpr):
     """Pointers to the weights of these queries and keys, and which of them exist."""
-    exists = (line < lines) & (query < length) & (key < length)
-    if S.columns:
+    if S.squares:
+        return _pixels(weights, line, query, key, _number(weights.strides[1], weights), S)
+    elif S.columns:
         # A column's slots follow the row's, of which there are as many as columns, and skip the pixel itself.
-        return _at(weights, sample, line, query, lines + key - (key > query).to(tl.int32)), exists & (
-            key != query
-        )
+        exists = (line.index < line.count) & (key < line.length) & (query < line.length) & (key != query)
+        return _at(weights, line, query, line.count + key - (key > query).to(tl.int32), S), exists
     else:
-        return _at(weights, sample, line, query, key), exists
+        return _pixels(weights, line, query, key, line.length, S)
 
 
 @triton.jit
-def _zeros(S: tl.constexpr):
-    if S.lines > 1:
-        return tl.full((S.lines, S.rows, S.cols), 0, tl.float32)
-    else:
-        return tl.full((S.rows, S.cols), 0, tl.float32)
+def _runs(weights, line, query, key, S: tl.constexpr):
+    """`_slots` for the square tile that starts at this query and key, where slots are contiguous.
 
-
-@triton.jit
-def affinity(q, k, out, lines, length, width, S: tl.constexpr):
-    """One program per tile of queries and keys."""
-    sample, line, query, key_tile = _locate(tl.cdiv(length, S.cols), lines, length, S)
-    query, key = query[:, None], (key_tile * S.cols + tl.arange(0, S.cols))[None, :]
-    total = _zeros(S)
-    for start in range(0, width, S.depth):
-        channel = start + tl.arange(0, S.depth)
-        across, down = channel[None, :], channel[:, None]
-        q_mask = (line < lines) & (query < length) & (across < width)
-        k_mask = (line < lines) & (key < length) & (down < width)
-        q_tile = tl.load(_at(q, sample, line, query, across), q_mask, other=0.0)
-        k_tile = tl.load(_at(k, sample, line, key, down), k_mask, other=0.0)
-        total = dot(q_tile, k_tile, total, tl.constexpr(S.precision))
-    pointers, exists = _slots(out, sample, line, query, key, lines, length, S)
-    tl.store(pointers, total, exists)
-
-
-@triton.jit
-def aggregate(weights, v, out, lines, length, width, S: tl.constexpr):
-    """One program per tile of positions and slice of channels. The rows write `out`; the columns add to it.
-
-    `S.transposed` sums over the queries instead of the keys.
+    With H+W-1 slots to a pixel they are seldom aligned, and go one by one. The tile is flat, in the order
+    [turn, run, warp, lane]: a warp takes one query a turn, in runs of 32 keys. A thread's turns and runs are
+    then constants, which leaves it little arithmetic for each element.
     """
-    sample, line, target, channel_tile = _locate(tl.cdiv(width, S.cols), lines, length, S)
-    target, channel = target[:, None], (channel_tile * S.cols + tl.arange(0, S.cols))[None, :]
-    total = _zeros(S)
-    for start in range(0, length, S.depth):
-        source = start + tl.arange(0, S.depth)
-        across, down = source[None, :], source[:, None]
-        if S.transposed:
-            pointers, exists = _slots(weights, sample, line, across, target, lines, length, S)
-        else:
-            pointers, exists = _slots(weights, sample, line, target, across, lines, length, S)
-        v_mask = (line < lines) & (down < length) & (channel < width)
-        v_tile = tl.load(_at(v, sample, line, down, channel), v_mask, other=0.0)
-        total = dot(tl.load(pointers, exists, other=0.0), v_tile, total, tl.constexpr(S.precision))
-    out_pointers = _at(out, sample, line, target, channel)
-    out_mask = (line < lines) & (target < length) & (channel < width)
+    index = tl.arange(0, S.rows * S.rows)
+    lane, warp, held = index % 32, index // 32 % S.warps, index // (32 * S.warps)
+    turn, run = held // (S.rows // 32) * S.warps, held % (S.rows // 32) * 32
+    exists = (turn < line.length - query - warp) & (run < line.length - key - lane)
+    first = _at(weights, line, query + warp, key + lane + line.count * S.columns, S)
+    step = _offset(turn, weights, 2 - S.columns, S)
     if S.columns:
-        total += tl.load(out_pointers, out_mask).to(tl.float32)
-    tl.store(out_pointers, total, out_mask)
+        # Only the runs near the tile's diagonal have to compare their key with their query.
+        near = (run - turn < S.warps) & (run - turn > -32)
+        above = tl.where(near, lane - warp > turn - run, run > turn)
+        exists &= ~(near & (lane - warp == tl.where(key == query, turn - run, 32)))
+        lower, upper = first - tl.cast(key > query, tl.int32), first - tl.cast(key >= query, tl.int32)
+        return tl.where(above, upper + step, lower + step) + run, exists
+    else:
+        return first + step + run, exists
+
+
+@triton.jit
+def _load(where):
+    return tl.load(where[0], where[1], other=0.0)
+
+
+@triton.jit
+def _store(where, values):
+    tl.store(where[0], values, where[1])
+
+
+@triton.jit
+def _load_weights(weights, line, query, key, S: tl.constexpr):
+    """The square tile that starts at this query and key."""
+    if S.runs:
+        runs = _load(_runs(weights, line, query, key, S)).reshape(
+            S.rows // S.warps, S.rows // 32, S.warps, 32
+        )
+        return runs.permute(0, 2, 1, 3).reshape(S.rows, S.rows)
+    else:
+        side = tl.arange(0, S.rows)
+        return _load(_slots(weights, line, query + side[:, None], key + side[None, :], S))
+
+
+@triton.jit
+def _store_weights(weights, line, query, key, tile, S: tl.constexpr):
+    if S.runs:
+        runs = tile.to(weights.data.dtype.element_ty).reshape(S.rows // S.warps, S.warps, S.rows // 32, 32)
+        _store(_runs(weights, line, query, key, S), runs.permute(0, 2, 1, 3).reshape(S.rows * S.rows))
+    else:
+        side = tl.arange(0, S.rows)
+        _store(_slots(weights, line, query + side[:, None], key + side[None, :], S), tile)
+
+
+@triton.jit
+def _affinity_tile(q, k, out, sample, tile, h, w, width, S: tl.constexpr):
+    tiles = tl.cdiv(h if S.columns else w, S.rows)
+    line = _line(sample, tile // tiles // tiles, h, w, S)
+    query, key, side = tile // tiles % tiles * S.rows, tile % tiles * S.rows, tl.arange(0, S.rows)
+    total = tl.full((S.rows, S.rows), 0, tl.float32)
+    for start in range(0, width, S.channels):
+        channel = start + tl.arange(0, S.channels)
+        q_tile = _load(_pixels(q, line, query + side[:, None], channel[None, :], width, S))
+        k_tile = _load(_pixels(k, line, key + side[None, :], channel[:, None], width, S))
+        total = dot(q_tile, k_tile, total, tl.constexpr(S.precision))
+    _store_weights(out, line, query, key, total, S)
+
+
+@triton.jit(do_not_specialize=["row_tiles", "tiles"])
+def affinity(q, k, row_out, column_out, h, w, width, row_tiles, tiles, ROWS: tl.constexpr, S: tl.constexpr):
+    """One program per tile of queries and keys. A sample's columns follow its rows, and find it in L2.
+
+    `ROWS` are the rows' settings, and `S` the columns'.
+    """
+    h, w, width = _number(h, q), _number(w, q), _number(width, q)
+    sample, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    if tile < row_tiles:
+        _affinity_tile(q, k, row_out, sample, tile, h, w, width, ROWS)
+    else:
+        _affinity_tile(q, k, column_out, sample, tile - row_tiles, h, w, width, S)
+
+
+@triton.jit
+def _sum(weights, square, maps, line, target, channel, width, TRANSPOSED: tl.constexpr, S: tl.constexpr):
+    """One tile of begun + weights·v. `square` holds the line's weights if one tile has them all."""
+    v, begun, out = maps
+    side, channel = tl.arange(0, S.rows)[:, None], channel + tl.arange(0, S.channels)[None, :]
+    if begun is None:
+        total = tl.full((S.rows, S.channels), 0, tl.float32)
+    else:
+        total = _load(_pixels(begun, line, target + side, channel, width, S)).to(tl.float32)
+    if S.whole:
+        v_tile = _load(_pixels(v, line, side, channel, width, S))
+        total = dot(square.T if TRANSPOSED else square, v_tile, total, tl.constexpr(S.precision))
+    else:
+        for source in range(0, line.length, S.rows):
+            if TRANSPOSED:
+                tile = _load_weights(weights, line, source, target, S).T
+            else:
+                tile = _load_weights(weights, line, target, source, S)
+            v_tile = _load(_pixels(v, line, source + side, channel, width, S))
+            total = dot(tile, v_tile, total, tl.constexpr(S.precision))
+    _store(_pixels(out, line, target + side, channel, width, S), total)
+
+
+@triton.jit
+def _sums(weights, square, maps, t_maps, line, target, channel, width, S: tl.constexpr):
+    if maps[0] is not None:
+        _sum(weights, square, maps, line, target, channel, width, False, S)
+    if t_maps[0] is not None:
+        _sum(weights, square, t_maps, line, target, channel, width, True, S)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def aggregate(weights, v, begun, out, t_v, t_begun, t_out, h, w, width, parts, S: tl.constexpr):
+    """out = begun + weights·v and t_out = t_begun + weightsᵀ·t_v in one direction. Either may be left out.
+
+    One program per tile of positions and each of the channels' `parts`.
+    """
+    h, w, width = _number(h, weights), _number(w, weights), _number(width, weights)
+    # The rows go backwards, to begin with what the columns left in L2.
+    program = tl.program_id(0) if S.columns else tl.num_programs(0) - 1 - tl.program_id(0)
+    channel, tile = program % parts * S.channels, program // parts
+    lines, tiles = w if S.columns else h, 1 if S.whole else tl.cdiv(h if S.columns else w, S.rows)
+    line = _line(tile // tiles // lines, tile // tiles % lines, h, w, S)
+    if S.whole:
+        square = _load_weights(weights, line, 0, 0, S)
+        for start in range(channel, width, parts * S.channels):
+            _sums(weights, square, (v, begun, out), (t_v, t_begun, t_out), line, 0, start, width, S)
+    else:
+        target = tile % tiles * S.rows
+        _sums(weights, None, (v, begun, out), (t_v, t_begun, t_out), line, target, channel, width, S)
+
+
+@triton.jit
+def move_columns(weights, squares, h, w, BACK: tl.constexpr, S: tl.constexpr):
+    """Copy the columns' slots to a square of queries and keys for each column, or back.
+
+    One program per query, tile of columns and tile of keys.
+    """
+    h, w, keys = _number(h, weights), _number(w, weights), _number(squares.strides[1], squares)
+    program, groups, key_tiles = tl.program_id(0), tl.cdiv(w, S.rows), tl.cdiv(h, S.channels)
+    column = program % groups * S.rows + tl.arange(0, S.rows)[:, None]
+    key = program // groups % key_tiles * S.channels + tl.arange(0, S.channels)[None, :]
+    line, query = _Line(program // groups // key_tiles // h, column, w, h), program // groups // key_tiles % h
+    slots, square = _slots(weights, line, query, key, S), _pixels(squares, line, query, key, keys, S)
+    if BACK:
+        _store(slots, _load(square))
+    else:
+        _store(square, _load(slots))

@@ -1,68 +1,186 @@
 """Launches affinity and aggregation on [B, C, H, W] maps of any strides."""
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
+from gazeops.ops.attention import triton_staging as staging
 from gazeops.ops.criss_cross import triton_products
-from gazeops.ops.triton_launcher import Strided, ceil_div, dot_precision, launch
-from gazeops.select.launches import pick
+from gazeops.ops.triton_launcher import FULL_GPU, Strided, ceil_div, dot_precision, launch
+
+# Up to this many rows, the columns' weights are too few to repay the launch that would transpose them.
+_SHORT_COLUMN = 32
 
 
 class Settings(NamedTuple):
-    """A product of `lines` times [rows, depth] by [depth, cols] at a time."""
+    """Tiles of the weights are `rows` square, and those of the maps `rows` by `channels`."""
 
-    lines: int
     rows: int
-    cols: int
-    depth: int
+    channels: int
     warps: int = 4
-    stages: int = 2
-    # Left to itself, ptxas sometimes spills a few registers to stay under a round number.
-    registers: int | None = 255
-    columns: bool = False
-    transposed: bool = False
+    stages: int = 1
+    registers: int | None = None
+    whole: bool = False  # a line is one tile, whose weights are loaded once for all channels
+    columns: int = 0
+    squares: bool = False  # the weights come from `_empty_squares`
+    runs: bool = False  # their slots are contiguous
+    far: bool = False  # offsets within a sample need 64 bits
     precision: str = "ieee"
 
 
-_ONE_LINE = {"64x64": Settings(1, 64, 64, 32), "128x64": Settings(1, 128, 64, 32, warps=8)}
-_ONE_SHORT_LINE = Settings(1, 32, 32, 32, warps=2)
-_MANY_LINES = {
-    "16 lines": Settings(16, 16, 32, 16, warps=8, stages=1),
-    "8 lines": Settings(8, 32, 32, 16, warps=8, stages=1),
-}
+_MOVE = Settings(64, 64, columns=1)
 
 
-def _tiles(kernel: Any, x: Tensor, columns: bool, planar: bool) -> Settings:
-    candidates = _MANY_LINES if columns and planar else _ONE_LINE
-    if candidates is _ONE_LINE and max(x.shape[2:]) <= _ONE_SHORT_LINE.rows:
-        return _ONE_SHORT_LINE
-    if x.itemsize > 2:  # the other candidates leave float32 too few registers
-        return next(iter(candidates.values()))
-    layout = ("NCHW columns" if columns else "NCHW rows") if planar else "channels_last"
-    return pick(x, f"criss-cross {kernel.__name__} 16-bit {layout}", candidates)
+def _slice(width: int, most: int) -> int:
+    return min(max(1 << (width - 1).bit_length(), 16), most)
 
 
-def _rows_then_columns(kernel: Any, maps: tuple[Tensor, ...], transposed: bool) -> None:
-    samples, width, h, w = maps[1].shape
-    precision = dot_precision(maps[1].dtype)
-    strides = [x.stride() for x in maps]
-    planar = any(s[3] == 1 for s in strides)
-    for columns, lines, length in ((False, h, w), (True, w, h))[: 1 + (h > 1)]:
-        line, position = (3, 2) if columns else (2, 3)
-        tensors = tuple(
-            Strided(x, (s[0], s[line], s[position], s[1])) for x, s in zip(maps, strides, strict=True)
-        )
-        tiles = _tiles(kernel, maps[1], columns, planar)
-        settings = Settings(*tiles[:7], columns, transposed, precision)
-        inner = ceil_div(length if kernel is triton_products.affinity else width, tiles.cols)
-        programs = samples * ceil_div(lines, tiles.lines) * ceil_div(length, tiles.rows) * inner
-        launch(kernel, programs, tensors, (lines, length, width), settings)
+def _affinity_tiles(length: int, width: int, itemsize: int) -> Settings:
+    if itemsize > 2:
+        return Settings(32, 32, warps=2, stages=2) if length <= 32 else Settings(64, 32, stages=2)
+    if length <= 32:
+        return Settings(32, 64, warps=2, stages=3)
+    if width <= 64:
+        return Settings(64, _slice(width, 32))
+    return Settings(64, 64, stages=3)
+
+
+def _aggregate_tiles(length: int, width: int, itemsize: int) -> Settings:
+    if itemsize > 2:
+        return Settings(32, 64, stages=2)
+    if length <= 32:
+        return Settings(32, _slice(width, 128), stages=2, whole=True)
+    if length <= 64:
+        return Settings(64, _slice(width, 64), stages=2, whole=True)
+    if length <= 128:
+        return Settings(128, _slice(width, 32), warps=8, stages=2, whole=True)
+    return Settings(64, _slice(width, 128), stages=2)
+
+
+@functools.lru_cache(4096)
+def _codes(numbers: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    """As `triton_products._number` reads them."""
+    vector = 16 // itemsize
+    return tuple(16 * (number // vector) + number % vector for number in numbers)
+
+
+def _strided(*tensors: Tensor | None) -> tuple[Strided | None, ...]:
+    return tuple(x if x is None else Strided(x, _codes(x.stride(), x.itemsize)) for x in tensors)
+
+
+def _last(*maps: Tensor) -> list[Tensor]:
+    return [x.permute(0, 2, 3, 1) for x in maps]
+
+
+def _is_planar(x: Tensor) -> bool:
+    return x.stride(2) == 1 and x.stride(3) != 1
+
+
+def _is_far(*tensors: Tensor | None) -> bool:
+    return any(x is not None and _span(x.shape, x.stride()) >= 2**31 for x in tensors)
+
+
+@functools.lru_cache(4096)
+def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    return sum(size * stride for size, stride in zip(shape[1:], strides[1:], strict=True))
+
+
+def _readable(*maps: Tensor) -> Sequence[Tensor]:
+    """NCHW maps are transposed, because a column in place would use 2 bytes of every sector."""
+    return staging.readable(*maps) if any(map(_is_planar, maps)) else maps
+
+
+def _for_columns(weights: Tensor) -> Tensor:
+    """`weights`, or room for the columns' part of NCHW ones: [B, query, column, key], in whole vectors."""
+    b, h, w, _ = weights.shape
+    if h <= _SHORT_COLUMN or not _is_planar(weights):
+        return weights
+    return weights.new_empty(b, w, h, ceil_div(h, 8) * 8).transpose(1, 2)
+
+
+def _move_columns(weights: Tensor, squares: Tensor, back: bool) -> None:
+    if squares is not weights:
+        b, h, w, _ = weights.shape
+        programs = b * h * ceil_div(w, _MOVE.rows) * ceil_div(h, _MOVE.channels)
+        numbers = (*_codes((h, w), weights.itemsize), back)
+        settings = _MOVE._replace(far=_is_far(weights, squares))
+        launch(triton_products.move_columns, programs, _strided(weights, squares), numbers, settings)
+
+
+def _directed(tiles: Settings, columns: int, weights: Tensor, used: Tensor, far: bool) -> Settings:
+    """The settings for one direction, which takes `used` for its weights."""
+    squares, runs = used is not weights, weights.stride(3) == 1
+    return Settings(*tiles[:6], columns, squares, runs, far, dot_precision(weights.dtype))
+
+
+def _affinity(q: Tensor, k: Tensor, out: Tensor, width: int) -> None:
+    b, h, w, _ = out.shape
+    column_out = _for_columns(out)
+    tiles, far = _affinity_tiles(max(h, w), width, q.itemsize), _is_far(q, k, out, column_out)
+    row_tiles = h * ceil_div(w, tiles.rows) ** 2
+    all_tiles = row_tiles + w * ceil_div(h, tiles.rows) ** 2
+    numbers = (*_codes((h, w, width), q.itemsize), row_tiles, all_tiles, _directed(tiles, 0, out, out, far))
+    settings = _directed(tiles, 1, out, column_out, far)
+    launch(triton_products.affinity, b * all_tiles, _strided(q, k, out, column_out), numbers, settings)
+    _move_columns(out, column_out, back=True)
+
+
+_Product = tuple[Tensor, Tensor] | None  # a readable map, and the result of weighting it
+
+
+def _aggregate(weights: Tensor, plain: _Product, transposed: _Product) -> None:
+    """The columns write their sums, and the rows add to them."""
+    column_weights = _for_columns(weights)
+    _move_columns(weights, column_weights, back=False)
+    column_maps: list[Tensor | None] = []
+    row_maps: list[Tensor | None] = []
+    for product in (plain, transposed):
+        v = begun = out = None
+        if product:
+            v, out = product
+            begun = staging.staged_like(out) if _is_planar(out) else out
+            b, h, w, width = out.shape
+        column_maps += v, None, begun
+        row_maps += v, begun, out
+    far = _is_far(weights, column_weights, *row_maps)
+    for columns, lines, length, used, maps in (
+        (1, w, h, column_weights, column_maps),
+        (0, h, w, weights, row_maps),
+    ):
+        tiles = _aggregate_tiles(length, width, weights.itemsize)
+        programs, parts = b * lines * ceil_div(length, tiles.rows), ceil_div(width, tiles.channels)
+        if tiles.whole:
+            parts = min(parts, ceil_div(2 * FULL_GPU, max(programs, 1)))
+        numbers = (*_codes((h, w, width), weights.itemsize), parts)
+        settings = _directed(tiles, columns, weights, used, far)
+        launch(triton_products.aggregate, programs * parts, _strided(used, *maps), numbers, settings)
 
 
 def criss_cross_affinity(q: Tensor, k: Tensor, out: Tensor) -> None:
-    _rows_then_columns(triton_products.affinity, (q, k, out), False)
+    q, k, out = _last(q, k, out)
+    q_copy, k_copy = _readable(q, k)
+    _affinity(q_copy, k_copy, out, q.shape[3])
+
+
+def criss_cross_affinity_backward(grad: Tensor, q: Tensor, k: Tensor, dq: Tensor, dk: Tensor) -> None:
+    grad, q, k, dq, dk = _last(grad, q, k, dq, dk)
+    q, k = _readable(q, k)
+    _aggregate(grad, (k, dq), (q, dk))
 
 
 def criss_cross_aggregate(weights: Tensor, v: Tensor, transposed: bool, out: Tensor) -> None:
-    _rows_then_columns(triton_products.aggregate, (weights, v, out), transposed)
+    weights, v, out = _last(weights, v, out)
+    product = _readable(v)[0], out
+    _aggregate(weights, *((None, product) if transposed else (product, None)))
+
+
+def criss_cross_aggregate_backward(
+    grad: Tensor, weights: Tensor, v: Tensor, dweights: Tensor, dv: Tensor
+) -> None:
+    grad, weights, v, dweights, dv = _last(grad, weights, v, dweights, dv)
+    grad, v = _readable(grad, v)
+    _affinity(grad, v, dweights, dv.shape[3])
+    del v  # a copy's memory can then serve the columns' sums
+    _aggregate(weights, None, (grad, dv))
