@@ -53,8 +53,7 @@ def _at(x, line, position, channel, S: tl.constexpr):
 @triton.jit
 def _pixels(x, line, position, channel, width, S: tl.constexpr):
     """Pointers into a map, and which of them exist."""
-    exists = (line.index < line.count) & (channel < width) & (position < line.length)
-    return _at(x, line, position, channel, S), exists
+    return _at(x, line, position, channel, S), (channel < width) & (position < line.length)
 
 
 @triton.jit
@@ -64,7 +63,7 @@ def _slots(weights, line, query, key, S: tl.constexpr):
         return _pixels(weights, line, query, key, _number(weights.strides[1], weights), S)
     elif S.columns:
         # A column's slots follow the row's, of which there are as many as columns, and skip the pixel itself.
-        exists = (line.index < line.count) & (key < line.length) & (query < line.length) & (key != query)
+        exists = (key < line.length) & (query < line.length) & (key != query)
         return _at(weights, line, query, line.count + key - (key > query).to(tl.int32), S), exists
     else:
         return _pixels(weights, line, query, key, line.length, S)
@@ -218,8 +217,13 @@ def move_columns(weights, squares, h, w, BACK: tl.constexpr, S: tl.constexpr):
     program, groups, key_tiles = tl.program_id(0), tl.cdiv(w, S.rows), tl.cdiv(h, S.channels)
     column = program % groups * S.rows + tl.arange(0, S.rows)[:, None]
     key = program // groups % key_tiles * S.channels + tl.arange(0, S.channels)[None, :]
-    line, query = _Line(program // groups // key_tiles // h, column, w, h), program // groups // key_tiles % h
-    slots, square = _slots(weights, line, query, key, S), _pixels(squares, line, query, key, keys, S)
+    line = _Line(program // groups // key_tiles // h, column, w, h)
+    query = tl.full((1, 1), program // groups // key_tiles % h, tl.int32)
+    pointers, exists = _slots(weights, line, query, key, S)
+    slots, square = (
+        (pointers, exists & (column < w)),
+        (_at(squares, line, query, key, S), (column < w) & (key < keys)),
+    )
     if BACK:
         _store(slots, _load(square))
     else:
