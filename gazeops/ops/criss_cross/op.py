@@ -118,22 +118,22 @@ _transposed = Kernel(
 
 def _launch_affinity_backward(grad: Tensor, q: Tensor, k: Tensor, dq: Tensor, dk: Tensor) -> None:
     found = kernels.triton_or_cpu("criss_cross", grad)
-    if found is kernels.compiled():
+    if both := getattr(found, "criss_cross_affinity_backward", None):
+        both(grad, q, k, dq, dk)
+    else:
         found.criss_cross_aggregate(grad, k, False, dq)
         found.criss_cross_aggregate(grad, q, True, dk)
-    else:
-        found.criss_cross_affinity_backward(grad, q, k, dq, dk)
 
 
 def _launch_aggregate_backward(
     grad: Tensor, weights: Tensor, v: Tensor, dweights: Tensor, dv: Tensor
 ) -> None:
     found = kernels.triton_or_cpu("criss_cross", grad)
-    if found is kernels.compiled():
+    if both := getattr(found, "criss_cross_aggregate_backward", None):
+        both(grad, weights, v, dweights, dv)
+    else:
         found.criss_cross_affinity(grad, v, dweights)
         found.criss_cross_aggregate(weights, grad, True, dv)
-    else:
-        found.criss_cross_aggregate_backward(grad, weights, v, dweights, dv)
 
 
 def _check_products(weights: Tensor, a: Tensor, b: Tensor) -> None:
@@ -141,7 +141,7 @@ def _check_products(weights: Tensor, a: Tensor, b: Tensor) -> None:
     AGGREGATE.check(weights, a)
 
 
-# On a GPU the two gradients of a product share their reading of `grad`.
+# On a GPU the two gradients of a product share their reading of `grad`. The CPU has no such kernels.
 _affinity_backward = Kernel(
     "criss_cross_affinity_backward(Tensor grad, Tensor q, Tensor k) -> (Tensor, Tensor)",
     allocate=lambda grad, q, k: (empty_map(k), empty_map(q)),
