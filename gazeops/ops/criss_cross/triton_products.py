@@ -141,13 +141,13 @@ def _affinity_tile(q, k, out, sample, tile, h, w, width, S: tl.constexpr):
     _store_weights(out, line, query, key, total, S)
 
 
-@triton.jit(do_not_specialize=["row_tiles", "tiles"])
+@triton.jit(do_not_specialize=["h", "row_tiles", "tiles"])
 def affinity(q, k, row_out, column_out, h, w, width, row_tiles, tiles, ROWS: tl.constexpr, S: tl.constexpr):
     """One program per tile of queries and keys. A sample's columns follow its rows, and find it in L2.
 
     `ROWS` are the rows' settings, and `S` the columns'.
     """
-    h, w, width = _number(h, q), _number(w, q), _number(width, q)
+    w, width = _number(w, q), _number(width, q)
     sample, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     if tile < row_tiles:
         _affinity_tile(q, k, row_out, sample, tile, h, w, width, ROWS)
@@ -186,13 +186,13 @@ def _sums(weights, square, maps, t_maps, line, target, channel, width, S: tl.con
         _sum(weights, square, t_maps, line, target, channel, width, True, S)
 
 
-@triton.jit(do_not_specialize=["parts"])
+@triton.jit(do_not_specialize=["h", "parts"])
 def aggregate(weights, v, begun, out, t_v, t_begun, t_out, h, w, width, parts, S: tl.constexpr):
     """out = begun + weights·v and t_out = t_begun + weightsᵀ·t_v in one direction. Either may be left out.
 
     One program per tile of positions and each of the channels' `parts`.
     """
-    h, w, width = _number(h, weights), _number(w, weights), _number(width, weights)
+    w, width = _number(w, weights), _number(width, weights)
     # The rows go backwards, to begin with what the columns left in L2.
     program = tl.program_id(0) if S.columns else tl.num_programs(0) - 1 - tl.program_id(0)
     channel, tile = program % parts * S.channels, program // parts
@@ -207,13 +207,13 @@ def aggregate(weights, v, begun, out, t_v, t_begun, t_out, h, w, width, parts, S
         _sums(weights, None, (v, begun, out), (t_v, t_begun, t_out), line, target, channel, width, S)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["h"])
 def move_columns(weights, squares, h, w, BACK: tl.constexpr, S: tl.constexpr):
     """Copy the columns' slots to a square of queries and keys for each column, or back.
 
     One program per query, tile of columns and tile of keys.
     """
-    h, w, keys = _number(h, weights), _number(w, weights), _number(squares.strides[1], squares)
+    w, keys = _number(w, weights), _number(squares.strides[1], squares)
     program, groups, key_tiles = tl.program_id(0), tl.cdiv(w, S.rows), tl.cdiv(h, S.channels)
     column = program % groups * S.rows + tl.arange(0, S.rows)[:, None]
     key = program // groups % key_tiles * S.channels + tl.arange(0, S.channels)[None, :]

@@ -60,10 +60,21 @@ def _aggregate_tiles(length: int, width: int, itemsize: int) -> Settings:
 
 
 @functools.lru_cache(4096)
-def _codes(numbers: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    """As `triton_products._number` reads them."""
+def _codes(numbers: tuple[int, ...], itemsize: int, useful: bool = True) -> tuple[int, ...]:
+    """As `triton_products._number` reads them.
+
+    Whole vectors show only where they can widen a load, since Triton compiles each pattern of them anew.
+    """
     vector = 16 // itemsize
-    return tuple(16 * (number // vector) + number % vector for number in numbers)
+    if useful and all(number % vector == 0 or number == 1 for number in numbers):
+        return tuple(number + number // vector * (16 - vector) for number in numbers)
+    return tuple(number + max(number - 1, 0) // vector * (16 - vector) for number in numbers)
+
+
+def _sizes(weights: Tensor, width: int, *maps: Tensor | None) -> tuple[int, ...]:
+    _, h, w, _ = weights.shape
+    planar = any(x is not None and _is_planar(x) for x in (weights, *maps))
+    return h, *_codes((w,), weights.itemsize, planar), *_codes((width,), weights.itemsize)
 
 
 def _strided(*tensors: Tensor | None) -> tuple[Strided | None, ...]:
@@ -104,7 +115,7 @@ def _move_columns(weights: Tensor, squares: Tensor, back: bool) -> None:
     if squares is not weights:
         b, h, w, _ = weights.shape
         programs = b * h * ceil_div(w, _MOVE.rows) * ceil_div(h, _MOVE.channels)
-        numbers = (*_codes((h, w), weights.itemsize), back)
+        numbers = (h, *_codes((w,), weights.itemsize), back)
         settings = _MOVE._replace(far=_is_far(weights, squares))
         launch(triton_products.move_columns, programs, _strided(weights, squares), numbers, settings)
 
@@ -121,7 +132,7 @@ def _affinity(q: Tensor, k: Tensor, out: Tensor, width: int) -> None:
     tiles, far = _affinity_tiles(max(h, w), width, q.itemsize), _is_far(q, k, out, column_out)
     row_tiles = h * ceil_div(w, tiles.rows) ** 2
     all_tiles = row_tiles + w * ceil_div(h, tiles.rows) ** 2
-    numbers = (*_codes((h, w, width), q.itemsize), row_tiles, all_tiles, _directed(tiles, 0, out, out, far))
+    numbers = (*_sizes(out, width), row_tiles, all_tiles, _directed(tiles, 0, out, out, far))
     settings = _directed(tiles, 1, out, column_out, far)
     launch(triton_products.affinity, b * all_tiles, _strided(q, k, out, column_out), numbers, settings)
     _move_columns(out, column_out, back=True)
@@ -153,7 +164,7 @@ def _aggregate(weights: Tensor, plain: _Product, transposed: _Product) -> None:
         programs, parts = b * lines * ceil_div(length, tiles.rows), ceil_div(width, tiles.channels)
         if tiles.whole:
             parts = min(parts, ceil_div(2 * FULL_GPU, max(programs, 1)))
-        numbers = (*_codes((h, w, width), weights.itemsize), parts)
+        numbers = (*_sizes(used, width, *maps), parts)
         settings = _directed(tiles, columns, weights, used, far)
         launch(triton_products.aggregate, programs * parts, _strided(used, *maps), numbers, settings)
 
