@@ -156,34 +156,50 @@ def affinity(q, k, row_out, column_out, h, w, width, row_tiles, tiles, ROWS: tl.
 
 
 @triton.jit
-def _sum(weights, square, maps, line, target, channel, width, TRANSPOSED: tl.constexpr, S: tl.constexpr):
-    """One tile of begun + weights·v. `square` holds the line's weights if one tile has them all."""
-    v, begun, out = maps
-    side, channel = tl.arange(0, S.rows)[:, None], channel + tl.arange(0, S.channels)[None, :]
-    if begun is None:
-        total = tl.full((S.rows, S.channels), 0, tl.float32)
-    else:
-        total = _load(_pixels(begun, line, target + side, channel, width, S)).to(tl.float32)
-    if S.whole:
-        v_tile = _load(_pixels(v, line, side, channel, width, S))
-        total = dot(square.T if TRANSPOSED else square, v_tile, total, tl.constexpr(S.precision))
-    else:
-        for source in range(0, line.length, S.rows):
-            if TRANSPOSED:
-                tile = _load_weights(weights, line, source, target, S).T
-            else:
-                tile = _load_weights(weights, line, target, source, S)
-            v_tile = _load(_pixels(v, line, source + side, channel, width, S))
-            total = dot(tile, v_tile, total, tl.constexpr(S.precision))
-    _store(_pixels(out, line, target + side, channel, width, S), total)
+def _tile(x, line, position, channel, width, S: tl.constexpr):
+    position, channel = position + tl.arange(0, S.rows), channel + tl.arange(0, S.channels)
+    return _pixels(x, line, position[:, None], channel[None, :], width, S)
 
 
 @triton.jit
-def _sums(weights, square, maps, t_maps, line, target, channel, width, S: tl.constexpr):
+def _load_tile(x, line, position, channel, width, S: tl.constexpr):
+    """Zeros, if there is no such map."""
+    if x is None:
+        return tl.full((S.rows, S.channels), 0, tl.float32)
+    else:
+        return _load(_tile(x, line, position, channel, width, S))
+
+
+@triton.jit
+def _whole_sums(weights, square, maps, t_maps, line, channel, width, S: tl.constexpr):
+    """A slice of a line that is one tile. Every load comes first, so that they wait together."""
+    v, begun = (
+        _load_tile(maps[0], line, 0, channel, width, S),
+        _load_tile(maps[1], line, 0, channel, width, S),
+    )
+    t_v = _load_tile(t_maps[0], line, 0, channel, width, S)
+    t_begun = _load_tile(t_maps[1], line, 0, channel, width, S)
+    tile = _load_weights(weights, line, 0, 0, S) if square is None else square
     if maps[0] is not None:
-        _sum(weights, square, maps, line, target, channel, width, False, S)
+        total = dot(tile, v, begun.to(tl.float32), tl.constexpr(S.precision))
+        _store(_tile(maps[2], line, 0, channel, width, S), total)
     if t_maps[0] is not None:
-        _sum(weights, square, t_maps, line, target, channel, width, True, S)
+        total = dot(tile.T, t_v, t_begun.to(tl.float32), tl.constexpr(S.precision))
+        _store(_tile(t_maps[2], line, 0, channel, width, S), total)
+
+
+@triton.jit
+def _tiled_sum(weights, maps, line, target, channel, width, TRANSPOSED: tl.constexpr, S: tl.constexpr):
+    v, begun, out = maps
+    total = _load_tile(begun, line, target, channel, width, S).to(tl.float32)
+    for source in range(0, line.length, S.rows):
+        v_tile = _load_tile(v, line, source, channel, width, S)
+        if TRANSPOSED:
+            tile = _load_weights(weights, line, source, target, S).T
+        else:
+            tile = _load_weights(weights, line, target, source, S)
+        total = dot(tile, v_tile, total, tl.constexpr(S.precision))
+    _store(_tile(out, line, target, channel, width, S), total)
 
 
 @triton.jit(do_not_specialize=["h", "parts"])
@@ -198,13 +214,18 @@ def aggregate(weights, v, begun, out, t_v, t_begun, t_out, h, w, width, parts, S
     channel, tile = program % parts * S.channels, program // parts
     lines, tiles = w if S.columns else h, 1 if S.whole else tl.cdiv(h if S.columns else w, S.rows)
     line = _line(tile // tiles // lines, tile // tiles % lines, h, w, S)
-    if S.whole:
+    if S.whole == 2:
+        _whole_sums(weights, None, (v, begun, out), (t_v, t_begun, t_out), line, channel, width, S)
+    elif S.whole:
         square = _load_weights(weights, line, 0, 0, S)
-        for start in range(channel, width, parts * S.channels):
-            _sums(weights, square, (v, begun, out), (t_v, t_begun, t_out), line, 0, start, width, S)
+        for start in tl.range(channel, width, parts * S.channels, num_stages=S.stages):
+            _whole_sums(weights, square, (v, begun, out), (t_v, t_begun, t_out), line, start, width, S)
     else:
         target = tile % tiles * S.rows
-        _sums(weights, None, (v, begun, out), (t_v, t_begun, t_out), line, target, channel, width, S)
+        if v is not None:
+            _tiled_sum(weights, (v, begun, out), line, target, channel, width, False, S)
+        if t_v is not None:
+            _tiled_sum(weights, (t_v, t_begun, t_out), line, target, channel, width, True, S)
 
 
 @triton.jit(do_not_specialize=["h"])

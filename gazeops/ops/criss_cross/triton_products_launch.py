@@ -50,6 +50,9 @@ def _affinity_tiles(length: int, width: int, itemsize: int) -> Settings:
 def _aggregate_tiles(length: int, width: int, itemsize: int) -> Settings:
     if itemsize > 2:
         return Settings(32, 64, stages=2)
+    if length <= 128 and width <= 64:
+        rows = max(_slice(length, 128), 32)
+        return Settings(rows, _slice(width, 64), warps=rows // 16, whole=2)
     if length <= 32:
         return Settings(32, _slice(width, 128), stages=2, whole=True)
     if length <= 64:
@@ -162,7 +165,7 @@ def _aggregate(weights: Tensor, plain: _Product, transposed: _Product) -> None:
     ):
         tiles = _aggregate_tiles(length, width, weights.itemsize)
         programs, parts = b * lines * ceil_div(length, tiles.rows), ceil_div(width, tiles.channels)
-        if tiles.whole:
+        if tiles.whole == 1:
             parts = min(parts, ceil_div(2 * FULL_GPU, max(programs, 1)))
         numbers = (*_sizes(used, width, *maps), parts)
         settings = _directed(tiles, columns, weights, used, far)
