@@ -51,9 +51,9 @@ def _criss_cross(name, width, v_width, h, w, layout=torch.channels_last):
     return Call(name, _scaled_criss_cross, shapes, layout=layout)
 
 
-def _products(name, layout):
-    """Aggregation, whose backward runs the other two products."""
-    return Call(name, gazeops.criss_cross_aggregate, [(1, 35, 3, 33), (1, 16, 3, 33)], layout=layout)
+def _aggregate(name, width, h, w, layout):
+    """Its backward runs affinity and the transposed aggregation."""
+    return Call(name, gazeops.criss_cross_aggregate, [(1, h + w - 1, h, w), (1, width, h, w)], layout=layout)
 
 
 # Not reached: the choice between a whole batch and pieces, which takes large maps and starts no other binary.
@@ -80,6 +80,7 @@ CALLS = [
     _biased("variant-masked-head", 2, 69, 37, 64, 64, 1),
     _biased("variant-masked-widest", 1, 33, 33, 136, 72, 33),
     _biased("variant-masked-tf32", 1, 33, 33, 40, 40, 33, torch.float32, tf32=True),
-    _products("products", torch.channels_last),
-    _products("products-nchw", torch.contiguous_format),
+    _aggregate("products", 72, 2, 65, torch.channels_last),
+    _aggregate("products-nchw", 16, 33, 8, torch.contiguous_format),
+    Call("products-affinity", gazeops.criss_cross_affinity, [(1, 8, 65, 2)] * 2, layout=torch.channels_last),
 ]

@@ -28,8 +28,11 @@ def criss_cross(b, width, v_width, h, w, layout=torch.channels_last):
     )
 
 
+def affinity(b, width, h, w, layout=torch.channels_last):
+    forward_and_backward(gazeops.criss_cross_affinity, [(b, width, h, w)] * 2, layout)
+
+
 def aggregate(b, width, h, w, layout=torch.channels_last):
-    """Its backward runs the other two products."""
     forward_and_backward(gazeops.criss_cross_aggregate, [(b, h + w - 1, h, w), (b, width, h, w)], layout)
 
 
@@ -54,7 +57,7 @@ def other_binaries(architecture):
     with compiling_for(architecture) as launches:
         for (b, channels, h, w), layout in MAPS:
             aggregate(b, channels, h, w, layout)
-            aggregate(b, channels // 8, h, w, layout)
+            affinity(b, channels // 8, h, w, layout)
         for shape, layout in itertools.product(strips.SHAPES, LAYOUTS):
             forward_and_backward(gazeops.nn.StripPoolGate(shape[1]).to(memory_format=layout), [shape], layout)
     return distinct(launches)

@@ -16,7 +16,7 @@ import triton
 
 from gazeops.benchmarks.absent_gpu import SHARED_MEMORY, compiling_for
 from gazeops.benchmarks.machine_code import resources
-from tests.gpu.benchmark_calls import aggregate, attention_binaries, criss_cross, other_binaries
+from tests.gpu.benchmark_calls import affinity, aggregate, attention_binaries, criss_cross, other_binaries
 from tests.gpu.calls import CALLS, binaries_of, distinct, each_call_on
 
 pytestmark = pytest.mark.usefixtures("unfilled_tensors")
@@ -87,6 +87,7 @@ def test_sizes_of_one_and_strides_past_32_bits_compile(architecture):
         for h in (1, 2):
             criss_cross(1, 1, 1, h, 1)
             aggregate(1, 1, h, 1)
+        affinity(1, 1, 1, 1)
         far = torch.empty(64, dtype=torch.bfloat16).as_strided((1, 1, 1, 64), (2**32, 2**32, 2**32, 1))
         out = gazeops.attention(*[far.requires_grad_()] * 3)
         out.backward(torch.empty_like(out))

@@ -107,3 +107,12 @@ def test_products_of_several_tiles(randn, relayout):
 def test_nchw_columns_in_several_groups_and_tiles(randn):
     inputs = [randn(1, 49, 33, 17), randn(1, 33, 33, 17)]
     assert_every_candidate_accurate(gazeops.criss_cross_aggregate, inputs)
+
+
+@pytest.mark.parametrize("relayout", [channels_last, torch.clone], ids=["nhwc", "nchw"])
+@pytest.mark.parametrize(("h", "w"), [(65, 2), (2, 72)])
+def test_products_of_whole_lines_in_several_slices(randn, h, w, relayout, monkeypatch):
+    monkeypatch.setattr(kernels.triton("criss_cross").products, "FULL_GPU", 2)
+    weights, q, k = (relayout(randn(1, channels, h, w)) for channels in (h + w - 1, 136, 136))
+    assert_every_candidate_accurate(gazeops.criss_cross_aggregate, [weights, q], relayout)
+    assert_accurate(gazeops.criss_cross_affinity, [q[:, :40], k[:, :40]], relayout)

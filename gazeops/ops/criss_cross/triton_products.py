@@ -1,7 +1,7 @@
 """Affinity and aggregation as tiled matrix products over rows and columns, on tensors of any strides.
 
-Tensors are [sample, row, column, channel]; the weights' channels are their slots. Strides and sizes arrive as
-`_number` reads them, so that loads are 16 bytes wide wherever the tensors allow it.
+Tensors are [sample, row, column, channel]; the weights' channels are their slots. Strides, `w` and `width`
+arrive as `_number` reads them, so that loads are 16 bytes wide wherever the tensors allow it.
 """
 
 # Triton gives annotations a meaning of its own.
@@ -214,12 +214,13 @@ def aggregate(weights, v, begun, out, t_v, t_begun, t_out, h, w, width, parts, S
     channel, tile = program % parts * S.channels, program // parts
     lines, tiles = w if S.columns else h, 1 if S.whole else tl.cdiv(h if S.columns else w, S.rows)
     line = _line(tile // tiles // lines, tile // tiles % lines, h, w, S)
-    if S.whole == 2:
-        _whole_sums(weights, None, (v, begun, out), (t_v, t_begun, t_out), line, channel, width, S)
-    elif S.whole:
+    if S.held:
         square = _load_weights(weights, line, 0, 0, S)
+        # Unless the loop names its stages, Triton prefetches only the operands of products, and not `begun`.
         for start in tl.range(channel, width, parts * S.channels, num_stages=S.stages):
             _whole_sums(weights, square, (v, begun, out), (t_v, t_begun, t_out), line, start, width, S)
+    elif S.whole:
+        _whole_sums(weights, None, (v, begun, out), (t_v, t_begun, t_out), line, channel, width, S)
     else:
         target = tile % tiles * S.rows
         if v is not None:
@@ -239,12 +240,10 @@ def move_columns(weights, squares, h, w, BACK: tl.constexpr, S: tl.constexpr):
     column = program % groups * S.rows + tl.arange(0, S.rows)[:, None]
     key = program // groups % key_tiles * S.channels + tl.arange(0, S.channels)[None, :]
     line = _Line(program // groups // key_tiles // h, column, w, h)
-    query = tl.full((1, 1), program // groups // key_tiles % h, tl.int32)
+    query = program // groups // key_tiles % h
     pointers, exists = _slots(weights, line, query, key, S)
-    slots, square = (
-        (pointers, exists & (column < w)),
-        (_at(squares, line, query, key, S), (column < w) & (key < keys)),
-    )
+    slots = pointers, exists & (column < w)
+    square = _at(squares, line, query, key, S), (column < w) & (key < keys)
     if BACK:
         _store(slots, _load(square))
     else:

@@ -9,6 +9,7 @@ from torch import Tensor
 from gazeops.ops.attention import triton_staging as staging
 from gazeops.ops.criss_cross import triton_products
 from gazeops.ops.triton_launcher import FULL_GPU, Strided, ceil_div, dot_precision, launch
+from gazeops.select.launches import pick
 
 # Up to this many rows, the columns' weights are too few to repay the launch that would transpose them.
 _SHORT_COLUMN = 32
@@ -22,7 +23,8 @@ class Settings(NamedTuple):
     warps: int = 4
     stages: int = 1
     registers: int | None = None
-    whole: bool = False  # a line is one tile, whose weights are loaded once for all channels
+    whole: bool = False  # a line is one tile
+    held: bool = False  # and a program keeps its weights while slices of channels pass
     columns: int = 0
     squares: bool = False  # the weights come from `_empty_squares`
     runs: bool = False  # their slots are contiguous
@@ -31,35 +33,38 @@ class Settings(NamedTuple):
 
 
 _MOVE = Settings(64, 64, columns=1)
+_WIDE_AFFINITY = {"64x64": Settings(64, 64, stages=3), "128x128": Settings(128, 32, warps=8, stages=3)}
 
 
 def _slice(width: int, most: int) -> int:
     return min(max(1 << (width - 1).bit_length(), 16), most)
 
 
-def _affinity_tiles(length: int, width: int, itemsize: int) -> Settings:
-    if itemsize > 2:
+def _affinity_tiles(x: Tensor, length: int, width: int) -> Settings:
+    if x.itemsize > 2:
         return Settings(32, 32, warps=2, stages=2) if length <= 32 else Settings(64, 32, stages=2)
     if length <= 32:
         return Settings(32, 64, warps=2, stages=3)
-    if width <= 64:
+    if width <= 32:
         return Settings(64, _slice(width, 32))
-    return Settings(64, 64, stages=3)
+    return pick(x, "criss-cross affinity 16-bit", _WIDE_AFFINITY) if length > 64 else _WIDE_AFFINITY["64x64"]
 
 
-def _aggregate_tiles(length: int, width: int, itemsize: int) -> Settings:
-    if itemsize > 2:
+def _aggregate_tiles(x: Tensor, length: int, width: int, both: bool, unaligned: bool) -> Settings:
+    """Slices are halved to spare registers: for `both` products at once, or `unaligned` rows of NCHW."""
+    if x.itemsize > 2:
         return Settings(32, 64, stages=2)
-    if length <= 128 and width <= 64:
-        rows = max(_slice(length, 128), 32)
-        return Settings(rows, _slice(width, 64), warps=rows // 16, whole=2)
-    if length <= 32:
-        return Settings(32, _slice(width, 128), stages=2, whole=True)
+    tiled = Settings(64, _slice(width, 128), stages=2)
+    if length > 128:
+        return tiled
+    rows = max(_slice(length, 128), 32)
+    channels = _slice(width, (128 if rows == 32 else 64) // (2 if both or unaligned else 1))
+    held = width > channels and not both
+    whole = Settings(rows, channels, max(rows // 16, 4), stages=1 + held, whole=True, held=held)
     if length <= 64:
-        return Settings(64, _slice(width, 64), stages=2, whole=True)
-    if length <= 128:
-        return Settings(128, _slice(width, 32), warps=8, stages=2, whole=True)
-    return Settings(64, _slice(width, 128), stages=2)
+        return whole
+    launch_name = f"criss-cross aggregate 16-bit {'wide' if held else 'narrow'}"
+    return pick(x, launch_name, {"whole lines": whole, "tiles of 64": tiled})
 
 
 @functools.lru_cache(4096)
@@ -75,8 +80,9 @@ def _codes(numbers: tuple[int, ...], itemsize: int, useful: bool = True) -> tupl
 
 
 def _sizes(weights: Tensor, width: int, *maps: Tensor | None) -> tuple[int, ...]:
+    """The kernels' h, w and width."""
     _, h, w, _ = weights.shape
-    planar = any(x is not None and _is_planar(x) for x in (weights, *maps))
+    planar = _any_planar(weights, *maps)
     return h, *_codes((w,), weights.itemsize, planar), *_codes((width,), weights.itemsize)
 
 
@@ -88,8 +94,8 @@ def _last(*maps: Tensor) -> list[Tensor]:
     return [x.permute(0, 2, 3, 1) for x in maps]
 
 
-def _is_planar(x: Tensor) -> bool:
-    return x.stride(2) == 1 and x.stride(3) != 1
+def _any_planar(*tensors: Tensor | None) -> bool:
+    return any(x is not None and x.stride(2) == 1 and x.stride(3) != 1 for x in tensors)
 
 
 def _is_far(*tensors: Tensor | None) -> bool:
@@ -103,13 +109,13 @@ def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 def _readable(*maps: Tensor) -> Sequence[Tensor]:
     """NCHW maps are transposed, because a column in place would use 2 bytes of every sector."""
-    return staging.readable(*maps) if any(map(_is_planar, maps)) else maps
+    return staging.readable(*maps) if _any_planar(*maps) else maps
 
 
 def _for_columns(weights: Tensor) -> Tensor:
     """`weights`, or room for the columns' part of NCHW ones: [B, query, column, key], in whole vectors."""
     b, h, w, _ = weights.shape
-    if h <= _SHORT_COLUMN or not _is_planar(weights):
+    if h <= _SHORT_COLUMN or not _any_planar(weights):
         return weights
     return weights.new_empty(b, w, h, ceil_div(h, 8) * 8).transpose(1, 2)
 
@@ -126,13 +132,13 @@ def _move_columns(weights: Tensor, squares: Tensor, back: bool) -> None:
 def _directed(tiles: Settings, columns: int, weights: Tensor, used: Tensor, far: bool) -> Settings:
     """The settings for one direction, which takes `used` for its weights."""
     squares, runs = used is not weights, weights.stride(3) == 1
-    return Settings(*tiles[:6], columns, squares, runs, far, dot_precision(weights.dtype))
+    return Settings(*tiles[:7], columns, squares, runs, far, dot_precision(weights.dtype))
 
 
 def _affinity(q: Tensor, k: Tensor, out: Tensor, width: int) -> None:
     b, h, w, _ = out.shape
     column_out = _for_columns(out)
-    tiles, far = _affinity_tiles(max(h, w), width, q.itemsize), _is_far(q, k, out, column_out)
+    tiles, far = _affinity_tiles(q, max(h, w), width), _is_far(q, k, out, column_out)
     row_tiles = h * ceil_div(w, tiles.rows) ** 2
     all_tiles = row_tiles + w * ceil_div(h, tiles.rows) ** 2
     numbers = (*_sizes(out, width), row_tiles, all_tiles, _directed(tiles, 0, out, out, far))
@@ -146,6 +152,7 @@ _Product = tuple[Tensor, Tensor] | None  # a readable map, and the result of wei
 
 def _aggregate(weights: Tensor, plain: _Product, transposed: _Product) -> None:
     """The columns write their sums, and the rows add to them."""
+    b, h, w, _ = weights.shape
     column_weights = _for_columns(weights)
     _move_columns(weights, column_weights, back=False)
     column_maps: list[Tensor | None] = []
@@ -154,8 +161,8 @@ def _aggregate(weights: Tensor, plain: _Product, transposed: _Product) -> None:
         v = begun = out = None
         if product:
             v, out = product
-            begun = staging.staged_like(out) if _is_planar(out) else out
-            b, h, w, width = out.shape
+            begun = staging.staged_like(out) if _any_planar(out) else out
+            width = out.shape[3]
         column_maps += v, None, begun
         row_maps += v, begun, out
     far = _is_far(weights, column_weights, *row_maps)
@@ -163,9 +170,10 @@ def _aggregate(weights: Tensor, plain: _Product, transposed: _Product) -> None:
         (1, w, h, column_weights, column_maps),
         (0, h, w, weights, row_maps),
     ):
-        tiles = _aggregate_tiles(length, width, weights.itemsize)
+        unaligned = not columns and w % 8 != 0 and _any_planar(*maps)
+        tiles = _aggregate_tiles(weights, length, width, bool(plain and transposed), unaligned)
         programs, parts = b * lines * ceil_div(length, tiles.rows), ceil_div(width, tiles.channels)
-        if tiles.whole == 1:
+        if tiles.held:
             parts = min(parts, ceil_div(2 * FULL_GPU, max(programs, 1)))
         numbers = (*_sizes(used, width, *maps), parts)
         settings = _directed(tiles, columns, weights, used, far)
