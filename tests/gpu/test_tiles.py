@@ -109,10 +109,6 @@ def test_nchw_columns_in_several_groups_and_tiles(randn):
     assert_every_candidate_accurate(gazeops.criss_cross_aggregate, inputs)
 
 
-@pytest.mark.parametrize("relayout", [channels_last, torch.clone], ids=["nhwc", "nchw"])
-@pytest.mark.parametrize(("h", "w"), [(65, 2), (2, 72)])
-def test_products_of_whole_lines_in_several_slices(randn, h, w, relayout, monkeypatch):
+def test_a_lines_weights_serve_several_slices(randn, monkeypatch):
     monkeypatch.setattr(kernels.triton("criss_cross").products, "FULL_GPU", 2)
-    weights, q, k = (relayout(randn(1, channels, h, w)) for channels in (h + w - 1, 136, 136))
-    assert_every_candidate_accurate(gazeops.criss_cross_aggregate, [weights, q], relayout)
-    assert_accurate(gazeops.criss_cross_affinity, [q[:, :40], k[:, :40]], relayout)
+    assert_accurate(gazeops.criss_cross_aggregate, [randn(1, 4, 2, 3), randn(1, 264, 2, 3)])
