@@ -44,7 +44,8 @@ def _affinity_tiles(x: Tensor, length: int, width: int) -> Settings:
     if x.itemsize > 2:
         return Settings(32, 32, warps=2, stages=2) if length <= 32 else Settings(64, 32, stages=2)
     if length <= 32:
-        return Settings(32, 64, warps=2, stages=3)
+        # Left to itself, ptxas spills a few registers to stay under a round number.
+        return Settings(32, 64, warps=2, stages=3, registers=128)
     if width <= 32:
         return Settings(64, _slice(width, 32))
     return pick(x, "criss-cross affinity 16-bit", _WIDE_AFFINITY) if length > 64 else _WIDE_AFFINITY["64x64"]
