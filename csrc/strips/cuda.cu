@@ -10,7 +10,10 @@ namespace {
 
 using strips::Operands;
 
-constexpr int kThreads = 128, kGroup = 4;
+constexpr int kThreads = 128;
+constexpr int kTeam = 8;    // the most warps that add up their columns' sums in shared memory
+constexpr int kSteps = 32;  // the most steps down a tile, so that long sums stay accurate
+int knob(const char* name, int usual) { const char* v = getenv(name); return v ? atoi(v) : usual; }  // KNOB
 // Packs of each map that a thread has in flight: from several columns for channels_last, else from several rows.
 // Maps that allow 16-byte accesses get "wide" kernels of their own, which have the registers for more.
 constexpr int slots(bool wide) { return wide ? 4 : 2; }
@@ -24,30 +27,41 @@ struct Tiling {
   int length, bytes;  // of the runs that packs lie along, and of one access to them
   int lanes;          // threads side by side along a run; the rest of the warp takes the following runs
   int band;           // rows in a tile
-  unsigned chunks, spans, bands, tiles;  // tiles along a run, across the columns (channels_last), down, and in all
+  unsigned team;      // neighbouring warps of a block whose tiles lie one below the other
+  unsigned chunks, spans, stacks;  // teams along a run, across the columns (channels_last), and down
+  unsigned tiles;
 };
 
 template <typename T>
-Tiling tile(const Operands& o, const Tensor& on, int least_band) {
+Tiling tile(const Operands& o, const Tensor& on, bool sums) {
   STD_TORCH_CHECK(std::max({o.height, o.width, o.inner}) <= 1 << 30, "a map's side must be at most 2^30");
   const bool channels_last = o.inner > 1;
   const int length = channels_last ? o.inner : o.width;
-  const int bytes = piece_bytes<T>(
-      length, {o.maps[0], o.maps[1], o.maps[2], o.cols, o.col_grad, o.out, channels_last ? o.rows : nullptr,
-               channels_last ? o.row_grad : nullptr});
-  // Eight packs are one cache line of a pixel.
-  const int lanes = std::min<int>(std::bit_ceil<unsigned>(ceil_div(length, Pack<T>::kSize)), channels_last ? 8 : kWarp);
-  const int across = kWarp / lanes * slots(bytes == 16);
-  const int64_t chunks = ceil_div(length, lanes * Pack<T>::kSize);
-  const int64_t spans = channels_last ? ceil_div(o.width, across) : 1;
-  // As tall as leaves every multiprocessor some tiles, in at most 32 steps so that long sums stay accurate.
-  const int64_t step = channels_last ? 1 : across;
-  const int64_t wanted_bands = ceil_div(24 * multiprocessors(on), o.outer * chunks * spans);
-  const int64_t steps = ceil_div(std::max<int64_t>(o.height / wanted_bands, least_band), step);
-  const int64_t band = step * std::min<int64_t>(steps, 32);
-  const int64_t bands = ceil_div(o.height, band), tiles = o.outer * bands * spans * chunks;
+  const int bytes = std::min(
+      piece_bytes<T>(length, {o.maps[0], o.maps[1], o.maps[2], o.cols, o.col_grad, o.out}),
+      channels_last ? piece_bytes<T>(length, {o.rows, o.row_grad, o.row_out, o.col_out}) : 16);
+  const int packs = kWarp * slots(bytes == 16);
+  // Eight packs are one cache line of a pixel. Sums take fewer, down to a sector, if a warp then spans the map.
+  int lanes = std::min<int>(std::bit_ceil<unsigned>(ceil_div(length, Pack<T>::kSize)), channels_last ? 8 : kWarp);
+  if (sums && channels_last && knob("SL", 2) * o.width <= packs) lanes = std::min<int>(lanes, std::bit_floor<unsigned>(packs / o.width));
+  if (sums && channels_last) lanes = knob("SF", lanes);  // KNOB
+  const int64_t across = packs / lanes, chunks = ceil_div(length, lanes * Pack<T>::kSize);
+  const int64_t spans = channels_last ? ceil_div(o.width, across) : 1, columns = o.outer * chunks * spans;
+  const int64_t step = channels_last ? 1 : across, height = ceil_div(o.height, step);
+  const int64_t processors = multiprocessors(on);
+  int64_t team = 1, stacks = ceil_div(knob("SW", 24) * processors, columns);
+  if (sums) {
+    // A second stack costs a launch to add up the first, so it has to bring idle multiprocessors enough work.
+    team = std::min<int64_t>({ceil_div(knob("ST", 16) * processors, columns), height, kTeam});
+    stacks = std::max<int64_t>(std::min(processors / columns, height / (4 * kTeam)), 1);
+    stacks = knob("SS", stacks);  // KNOB
+  }
+  const int64_t steps = std::min<int64_t>(ceil_div(height, stacks * team), kSteps), bands = ceil_div(height, steps);
+  stacks = ceil_div(bands, team), team = ceil_div(bands, stacks);
+  const int64_t tiles = columns * stacks * team;
   STD_TORCH_CHECK(tiles <= INT32_MAX, "the tensor is too large for one CUDA grid");
-  return {length, bytes, lanes, int(band), unsigned(chunks), unsigned(spans), unsigned(bands), unsigned(tiles)};
+  return {length,           bytes,           lanes,            int(steps * step), unsigned(team),
+          unsigned(chunks), unsigned(spans), unsigned(stacks), unsigned(tiles)};
 }
 
 // One thread's place in its warp's tile. `y` is the first row of a step down the tile, and `k` a slot.
@@ -57,21 +71,23 @@ struct Walker {
 
   const Operands& o;
   const int lane, run, runs;  // the thread's place along a run; its run among those of the warp
-  const unsigned chunk, span, band;
+  const unsigned member, team, chunk, span, stack;
   const int64_t outer;
   const int top, bottom;
   const Share<T> share;
 
   __device__ __forceinline__ Walker(const Operands& operands, const Tiling& t)
       : o(operands),
-        lane(threadIdx.x % t.lanes),
+        lane(threadIdx.x & (t.lanes - 1)),
         run(threadIdx.x % kWarp / t.lanes),
         runs(kWarp / t.lanes),
-        chunk(warp_index() % t.chunks),
-        span(warp_index() / t.chunks % t.spans),
-        band(warp_index() / t.chunks / t.spans % t.bands),
-        outer(warp_index() / t.chunks / t.spans / t.bands),
-        top(band * t.band),
+        member(warp_index() % t.team),
+        team(warp_index() / t.team),
+        chunk(team % t.chunks),
+        span(team / t.chunks % t.spans),
+        stack(team / t.chunks / t.spans % t.stacks),
+        outer(team / t.chunks / t.spans / t.stacks),
+        top((stack * t.team + member) * t.band),
         bottom(min(top + t.band, int(o.height))),
         share(t.length, Wide ? 16 : t.bytes, t.lanes, chunk, lane) {}
 
@@ -124,7 +140,7 @@ struct Walker {
     Rows found = {};
     const T* strip = static_cast<const T*>(rows) + outer * o.height * inner();
     if constexpr (ChannelsLast) {
-      found.pack = share.load(strip + y * o.inner, rows);
+      found.pack = share.load(strip + y * o.inner, rows && y < bottom);
     } else {
 #pragma unroll
       for (int k = 0; k < kSlots; ++k) {
@@ -167,82 +183,141 @@ __global__ void __launch_bounds__(kThreads) spread_tiles(const Operands o, const
   }
 }
 
-// Each tile's share of the sums: [outer, parts, length, inner] floats, where `length` is the strip's.
-struct Partial {
-  float* sums;
-  int64_t parts, size;  // size = length * inner
-  __device__ __forceinline__ float* of(int64_t outer, int64_t part) const {
-    return sums + (outer * parts + part) * size;
+// Where the sums of one strip go. With one part, that is the strip itself; else `partial`, which holds
+// [outer, parts, size] floats, for add_parts.
+struct Sums {
+  void* strip;
+  float* partial;
+  int64_t parts, size;  // size = the strip's length * inner
+  float scale;
+  unsigned channels;  // of an NCHW map whose strips are to have their channels innermost; else 1
+
+  __device__ __forceinline__ float* part_of(int64_t outer, int64_t part) const {
+    return partial + (outer * parts + part) * size;
+  }
+
+  template <typename T>
+  __device__ __forceinline__ T* strip_of(unsigned outer) const {
+    return static_cast<T*>(strip) + outer / channels * size * channels + outer % channels;
+  }
+
+  // `own` is strip_of(outer).
+  template <typename T>
+  __device__ __forceinline__ void put(T* own, int64_t outer, int64_t part, int64_t place, float sum) const {
+    if (parts == 1) {
+      own[place * channels] = T(sum * scale);
+    } else {
+      part_of(outer, part)[place] = sum;
+    }
+  }
+
+  // A pack of the channels at one position.
+  template <typename T>
+  __device__ __forceinline__ void put(const Share<T>& share, int64_t outer, int64_t part, int64_t place,
+                                      float (&sums)[Pack<T>::kSize]) const {
+    if (parts > 1) return share.store_floats(part_of(outer, part) + place, sums);
+#pragma unroll
+    for (float& sum : sums) sum *= scale;
+    share.store(static_cast<T*>(strip) + outer * size + place, sums);
   }
 };
 
-// Left to choose the number of resident blocks itself, ptxas spills to gain one.
 template <typename Formula, typename T, bool ChannelsLast, bool Wide>
-__global__ void __launch_bounds__(kThreads, 3)
-    reduce_tiles(const Operands o, const Tiling t, const Partial row_parts, const Partial col_parts) {
+__global__ void __launch_bounds__(kTeam * kWarp, ChannelsLast ? 1 : 2)
+    reduce_tiles(const Operands o, const Tiling t, const Sums row_out, const Sums col_out) {
   if (warp_index() >= t.tiles) return;
   const Walker<T, ChannelsLast, Wide> w(o, t);
   const auto cols = w.load_columns(Formula::kStrips ? o.cols : nullptr);
-  float* row_out = row_parts.of(w.outer, ChannelsLast ? w.span : w.chunk);
+  T* const row_strip = row_out.strip_of<T>(w.outer);
   float col_sums[w.kColumns][w.kSize] = {};
+  struct Step {
+    Pack<T> maps[slots(Wide)][3];
+    typename Walker<T, ChannelsLast, Wide>::Rows rows;
+  };
+  const auto load = [&](int y) {
+    Step step;
+    w.template load_maps<Formula::kMaps>(step.maps, y);
+    step.rows = w.load_rows(Formula::kStrips ? o.rows : nullptr, y);
+    return step;
+  };
+  // In channels_last few warps fit a multiprocessor, so each loads a step ahead.
+  Step ahead;
+  if (ChannelsLast) ahead = load(w.top);
 #pragma unroll 1
   for (int y = w.top; y < w.bottom; y += w.step()) {
-    Pack<T> maps[w.kSlots][3];
-    w.template load_maps<Formula::kMaps>(maps, y);
-    const auto rows = w.load_rows(Formula::kStrips ? o.rows : nullptr, y);
+    const Step now = ChannelsLast ? ahead : load(y);
+    if (ChannelsLast) ahead = load(y + 1);
     float row_sums[ChannelsLast ? w.kSize : w.kSlots] = {};
 #pragma unroll
     for (int k = 0; k < w.kSlots; ++k) {
       if (w.warp_is_past(y, k)) break;
 #pragma unroll
       for (int i = 0; i < w.kSize; ++i) {
-        const auto terms = evaluate<Formula>(maps[k], i, rows.at(k, i), cols.at(k, i));
+        const auto terms = evaluate<Formula>(now.maps[k], i, now.rows.at(k, i), cols.at(k, i));
         row_sums[ChannelsLast ? i : k] += terms.row;
         col_sums[k % w.kColumns][i] += terms.col;
       }
     }
     if constexpr (ChannelsLast) {
       sum_over_lanes(row_sums, t.lanes, kWarp);
-      if (w.run == 0) w.share.store_floats(row_out + y * o.inner, row_sums);
+      if (w.run == 0) row_out.put(w.share, w.outer, w.span, y * o.inner, row_sums);
     } else {
       sum_over_lanes(row_sums, 1, t.lanes);
 #pragma unroll
       for (int k = 0; k < w.kSlots; ++k) {
-        if (w.lane == 0 && w.inside(y, k)) row_out[w.y_of(y, k)] = row_sums[k];
+        if (w.lane == 0 && w.inside(y, k)) row_out.put(row_strip, w.outer, w.chunk, w.y_of(y, k), row_sums[k]);
       }
     }
   }
+
+  __shared__ float shared[kTeam][w.kColumns][w.kSize][kWarp];
+  const unsigned warp = threadIdx.x / kWarp, thread = threadIdx.x % kWarp;
   if (!ChannelsLast) sum_over_lanes(col_sums[0], t.lanes, kWarp);
 #pragma unroll
   for (int k = 0; k < w.kColumns; ++k) {
-    if (ChannelsLast ? w.x_of(k) < o.width : w.run == 0) {
-      w.share.store_floats(col_parts.of(w.outer, w.band) + w.x_of(k) * o.inner, col_sums[k]);
+#pragma unroll
+    for (int i = 0; i < w.kSize; ++i) shared[warp][k][i][thread] = col_sums[k][i];
+  }
+  if (t.team > 1) __syncthreads();
+#pragma unroll 1
+  for (int k = w.member; k < w.kColumns; k += t.team) {
+    float sums[w.kSize] = {};
+    for (unsigned other = warp - w.member; other < warp - w.member + t.team; ++other) {
+#pragma unroll
+      for (int i = 0; i < w.kSize; ++i) sums[i] += shared[other][k][i][thread];
+    }
+    if constexpr (ChannelsLast) {
+      if (w.x_of(k) < o.width) col_out.put(w.share, w.outer, w.stack, w.x_of(k) * o.inner, sums);
+    } else if (w.run == 0) {
+      T* const col_strip = col_out.strip_of<T>(w.outer);
+#pragma unroll
+      for (int i = 0; i < w.kSize; ++i) {
+        if (w.share.index(i) < o.width) col_out.put(col_strip, w.outer, w.stack, w.share.index(i), sums[i]);
+      }
     }
   }
 }
 
-// A thread for each element of both strips adds up its parts, in a fixed order.
-// Given the `channels` of an NCHW map, a multiple of kGroup, it writes the strips with their channels innermost.
+// A thread for each element of the strips that came in parts adds those up, in a fixed order.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
-    add_parts(const Operands o, const Partial row_parts, const Partial col_parts, const unsigned channels) {
+    add_parts(const Sums rows, const Sums cols, const int64_t row_elements, const int64_t elements) {
   int64_t index = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-  const bool is_row = index < o.outer * row_parts.size;
-  if (!is_row) index -= o.outer * row_parts.size;
-  const Partial partial = is_row ? row_parts : col_parts;
-  if (index >= o.outer * partial.size) return;
-  int64_t outer = index / partial.size, place = index % partial.size;
-  if (channels) {
-    // Neighbouring threads take a group of channels, then the next position: both reads and writes come in runs.
-    const unsigned in_group = outer % kGroup * partial.size + place, plane = outer / kGroup * kGroup + in_group % kGroup;
-    outer = plane, place = in_group / kGroup;
-    index = (plane / channels * partial.size + place) * channels + plane % channels;
-  }
-  const float* first = partial.of(outer, 0) + place;
+  if (index >= elements) return;
+  const Sums sums = index < row_elements ? rows : cols;
+  if (index >= row_elements) index -= row_elements;
+  const int64_t outer = index / sums.size, place = index % sums.size;
+  const float* first = sums.part_of(outer, 0) + place;
   float total = 0;
-#pragma unroll 8
-  for (int64_t part = 0; part < partial.parts; ++part) total += first[part * partial.size];
-  static_cast<T*>(is_row ? o.row_out : o.col_out)[index] = T(total * (is_row ? o.row_scale : o.col_scale));
+#pragma unroll 1
+  for (int64_t start = 0; start < sums.parts; start += 8) {
+    float parts[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) parts[i] = start + i < sums.parts ? first[(start + i) * sums.size] : 0;
+#pragma unroll
+    for (const float part : parts) total += part;
+  }
+  sums.strip_of<T>(outer)[place * sums.channels] = T(total * sums.scale);
 }
 
 int variant(const Operands& o, const Tiling& t) { return 2 * (o.inner > 1) + (t.bytes == 16); }
@@ -252,7 +327,7 @@ struct Device {
   template <typename Formula>
   static void spread(const Operands& o, const Tensor& out) {
     dispatch(out.scalar_type(), [&]<typename T>(T) {
-      const Tiling t = tile<T>(o, out, 1);
+      const Tiling t = tile<T>(o, out, false);
       const std::array kernels = {spread_tiles<Formula, T, false, false>, spread_tiles<Formula, T, false, true>,
                                      spread_tiles<Formula, T, true, false>, spread_tiles<Formula, T, true, true>};
       launch(out, kernels[variant(o, t)], ceil_div(t.tiles, kThreads / kWarp), kThreads, o, t);
@@ -262,28 +337,32 @@ struct Device {
   template <typename Formula>
   static void reduce(const Operands& o, const Tensor& like) {
     dispatch(like.scalar_type(), [&]<typename T>(T) {
-      const Tiling t = tile<T>(o, like, 7);  // lower bands would write about as much as they read
-      Partial rows = {nullptr, o.inner > 1 ? t.spans : t.chunks, o.height * o.inner};
-      Partial cols = {nullptr, t.bands, o.width * o.inner};
-      const int64_t col_floats = o.outer * cols.parts * cols.size;
-      const Tensor memory =
-          torch::stable::new_empty(like, {col_floats + o.outer * rows.parts * rows.size}, ScalarType::Float);
-      cols.sums = static_cast<float*>(memory.data_ptr());
-      rows.sums = cols.sums + col_floats;
+      const Tiling t = tile<T>(o, like, true);
+      const unsigned channels = Transposes ? like.size(1) : 1;
+      Sums rows = {o.row_out, nullptr, o.inner > 1 ? t.spans : t.chunks, o.height * o.inner, o.row_scale, channels};
+      Sums cols = {o.col_out, nullptr, t.stacks, o.width * o.inner, o.col_scale, channels};
+      const auto unfinished = [&](const Sums& sums) { return sums.parts > 1 ? o.outer * sums.size : 0; };
+      const int64_t elements = unfinished(rows) + unfinished(cols), col_floats = unfinished(cols) * cols.parts;
+      std::optional<Tensor> memory;
+      if (elements) {
+        memory = torch::stable::new_empty(like, {col_floats + unfinished(rows) * rows.parts}, ScalarType::Float);
+        cols.partial = static_cast<float*>(memory->data_ptr());
+        rows.partial = cols.partial + col_floats;
+      }
       const std::array kernels = {reduce_tiles<Formula, T, false, false>, reduce_tiles<Formula, T, false, true>,
                                      reduce_tiles<Formula, T, true, false>, reduce_tiles<Formula, T, true, true>};
-      launch(like, kernels[variant(o, t)], ceil_div(t.tiles, kThreads / kWarp), kThreads, o, t, rows, cols);
-      launch(like, add_parts<T>, ceil_div(o.outer * (rows.size + cols.size), kThreads), kThreads, o, rows, cols,
-             unsigned(Transposes ? like.size(1) : 0));
+      const int warps = t.team * ceil_div(kThreads / kWarp, t.team);
+      launch(like, kernels[variant(o, t)], ceil_div(t.tiles, warps), warps * kWarp, o, t, rows, cols);
+      launch(like, add_parts<T>, ceil_div(elements, kThreads), kThreads, rows, cols, unfinished(rows), elements);
     });
   }
 };
 
-// The strip layer's matrix products want their channels innermost, which costs add_parts next to nothing.
+// The strip layer's matrix products want their channels innermost.
 // Calls kernel(Kernels<...>{}, row_out, col_out) with the outputs' memory described as x's own strips.
 template <typename Kernel>
 void into_channels_last(const Tensor& x, const Tensor& row_out, const Tensor& col_out, const Kernel& kernel) {
-  STD_TORCH_CHECK(sizes_of<4>(x, "x")[1] % kGroup == 0, "x must have a multiple of 4 channels");
+  sizes_of<4>(x, "x");
   if (is_channels_last(x)) return kernel(strips::Kernels<Device<false>>{}, row_out, col_out);
   const auto as_nchw = [](const Tensor& strip, const char* name) {
     const auto sizes = sizes_of<3>(strip, name);

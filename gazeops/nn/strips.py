@@ -1,6 +1,6 @@
 """Strip pooling layers. The functions take `StripParts`, or any module with children of those names.
 
-Kernels stand in for children that are plain float32 modules. Otherwise the children are called.
+Kernels stand in for children that are plain modules. Otherwise the children are called.
 """
 
 from collections.abc import Sequence
@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from gazeops.nn.plain import is_plain, is_plain_conv
 from gazeops.ops.norm.running import kernels_can_track
-from gazeops.ops.strips import gate_by_map, gate_by_strips, strip_pool, strip_relu
-from gazeops.ops.strips.branches import BRANCHES, FROZEN_BRANCHES, FROZEN_LAYER, LAYER
+from gazeops.ops.strips import branches, gate_by_map, gate_by_strips, strip_pool, strip_relu
 from gazeops.ops.strips.op import gate_by_spnet
 from gazeops.ops.strips.spnet import SPNET_GATE
 from gazeops.ops.tensors import autocast, autocast_dtype, check_map, is_channels_last
@@ -28,32 +27,39 @@ class StripParts(NamedTuple):
     conv3: Any
 
 
-def _fits_kernels(conv: Any, kernel: tuple[int, int], bias: bool) -> bool:
+def _parameter_dtype(x: Tensor, conv: Any) -> torch.dtype:
+    """The dtype that the kernels need of all parameters. A GPU's also take a layer that was cast to x's."""
+    cast = branches.on_gpu(x) and is_plain(conv, nn.Conv2d) and conv.weight.dtype == x.dtype
+    return x.dtype if cast and autocast_dtype(x) in (None, x.dtype) else torch.float32
+
+
+def _fits_kernels(conv: Any, kernel: tuple[int, int], bias: bool, dtype: torch.dtype) -> bool:
     return (
         is_plain_conv(conv, kernel)
         and (conv.bias is not None) == bias
-        and conv.weight.dtype == torch.float32
+        and conv.weight.dtype == dtype
         and conv.in_channels % 16 == conv.out_channels % 16 == 0
     )
 
 
-def _is_ordinary(norm: Any) -> bool:
+def _is_ordinary(norm: Any, dtype: torch.dtype) -> bool:
     return (
         is_plain(norm, nn.BatchNorm2d)
-        and kernels_can_track(norm)
+        and kernels_can_track(norm, dtype)
         and norm.bias is not None
-        and norm.bias.dtype == torch.float32
+        and norm.bias.dtype == dtype
     )
 
 
 def _can_fuse_branches(x: Tensor, block: Any) -> bool:
     conv1, bn1, conv2, bn2 = block.conv1, block.bn1, block.conv2, block.bn2
+    dtype = _parameter_dtype(x, conv1)
     return (
-        _fits_kernels(conv1, (3, 1), bias=False)
-        and _fits_kernels(conv2, (1, 3), bias=False)
+        _fits_kernels(conv1, (3, 1), bias=False, dtype=dtype)
+        and _fits_kernels(conv2, (1, 3), bias=False, dtype=dtype)
         and conv1.weight.is_contiguous() == conv2.weight.is_contiguous()
-        and _is_ordinary(bn1)
-        and _is_ordinary(bn2)
+        and _is_ordinary(bn1, dtype)
+        and _is_ordinary(bn2, dtype)
         and (bn1.training, bn1.eps) == (bn2.training, bn2.eps)
         and bn1.running_mean is not bn2.running_mean  # the branches update theirs at the same time
         and x.shape[1] == conv1.in_channels  # or the convolution says what is wrong
@@ -68,9 +74,16 @@ def _branch(conv: Any, norm: Any) -> tuple[Any, ...]:
 
 def _fused(op: Any, block: Any, inputs: Sequence[Tensor], *mix: Tensor) -> Any:
     """The results of an op of branches.py on the block's parameters; None if its kernels are not to run."""
-    branches = *_branch(block.conv1, block.bn1), *_branch(block.conv2, block.bn2)
-    arguments = *inputs, *branches, *mix, block.bn1.eps
+    both = *_branch(block.conv1, block.bn1), *_branch(block.conv2, block.bn2)
+    arguments = *inputs, *both, *mix, block.bn1.eps
     return op.run_kernel(*arguments) if op.takes(*arguments) else None
+
+
+def _whole_layer(x: Tensor, block: Any, live: Any, frozen: Any) -> Tensor | None:
+    conv3, dtype = block.conv3, _parameter_dtype(x, block.conv1)
+    if not (_can_fuse_branches(x, block) and _fits_kernels(conv3, (1, 1), bias=True, dtype=dtype)):
+        return None
+    return _fused(live if block.bn1.training else frozen, block, [x], conv3.weight, conv3.bias)
 
 
 def _called_branches(block: Any, rows: Tensor, cols: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,7 +92,7 @@ def _called_branches(block: Any, rows: Tensor, cols: Tensor) -> tuple[Tensor, Te
 
 def _branches(x: Tensor, block: Any, rows: Tensor, cols: Tensor) -> tuple[Tensor, Tensor]:
     if _can_fuse_branches(x, block):
-        op = BRANCHES if block.bn1.training else FROZEN_BRANCHES
+        op = branches.BRANCHES if block.bn1.training else branches.FROZEN_BRANCHES
         if (strips := _fused(op, block, autocast(rows, cols))) is not None:
             return strips
     rows, cols = _called_branches(block, rows, cols)
@@ -90,7 +103,7 @@ def _can_fuse_relu(x: Tensor, conv3: Any) -> bool:
     return (
         x.is_cpu
         and not SPNET_GATE.why_unavailable(x)
-        and _fits_kernels(conv3, (1, 1), bias=True)
+        and _fits_kernels(conv3, (1, 1), bias=True, dtype=torch.float32)
         and conv3.in_channels == conv3.out_channels
         and rules.fused_relu_gate(conv3.in_channels)
         and x.dtype == torch.float32
@@ -110,6 +123,8 @@ def spnet_gate(x: Tensor, block: Any) -> Tensor:
 
 def relu_gated(x: Tensor, block: Any) -> Tensor:
     """x times `spnet_gate`."""
+    if (out := _whole_layer(x, block, branches.RELU_LAYER, branches.FROZEN_RELU_LAYER)) is not None:
+        return out
     conv3 = block.conv3
 
     def strips(rows: Tensor, cols: Tensor) -> tuple[Tensor, Tensor]:
@@ -122,10 +137,8 @@ def relu_gated(x: Tensor, block: Any) -> Tensor:
 
 def _linear_form(x: Tensor, block: Any) -> Tensor:
     conv3 = block.conv3
-    if _can_fuse_branches(x, block) and _fits_kernels(conv3, (1, 1), bias=True):
-        op = LAYER if block.bn1.training else FROZEN_LAYER
-        if (out := _fused(op, block, [x], conv3.weight, conv3.bias)) is not None:
-            return out
+    if (out := _whole_layer(x, block, branches.LAYER, branches.FROZEN_LAYER)) is not None:
+        return out
     if not is_plain_conv(conv3, (1, 1)):
         return gate_by_map(x, lambda rows, cols: conv3(torch.add(*_called_branches(block, rows, cols))))
 

@@ -1,8 +1,8 @@
-"""Small calls that together reach every launch name of the strip branches' kernels."""
+"""Small calls that together reach every launch name of the strip layers' kernels."""
 
 import torch
 
-from gazeops.ops.strips.branches import FROZEN_BRANCHES, LAYER
+from gazeops.ops.strips.branches import FROZEN_BRANCHES, LAYER, RELU_LAYER, off_the_corner
 from tests.gpu.attention_calls import Call
 
 
@@ -23,6 +23,14 @@ def _layer(x, weight1, weight2, mix, vectors):
     return LAYER(x, *branches, _parameter(mix) / 16, _parameter(bias), 1e-5)
 
 
+def _relu_layer(x, weight1, weight2, mix, vectors):
+    """With parameters in x's dtype, and each channel on one side of the ReLU's corner."""
+    scale1, shift1, scale2, shift2, bias = vectors.flatten(1).contiguous()
+    branches = *_branch(weight1, scale1, shift1), *_branch(weight2, scale2, shift2)
+    cast = [p.to(x.dtype) if torch.is_tensor(p) and p.is_floating_point() else p for p in branches]
+    return RELU_LAYER(*off_the_corner(x, *cast, mix / 16, bias, 1e-5))
+
+
 def _frozen_branches(rows, cols, weight1, weight2, vectors):
     scale1, shift1, scale2, shift2 = vectors
     return FROZEN_BRANCHES(
@@ -36,6 +44,11 @@ CALLS = [
         _layer,
         [(3, 80, 23, 5), (80, 80, 3, 1), (80, 80, 1, 3), (80, 80, 1, 1), (5, 80, 1, 1)],
         layout=torch.channels_last,
+    ),
+    Call(
+        "strip-relu-layer",
+        _relu_layer,
+        [(2, 48, 9, 8), (48, 48, 3, 1), (48, 48, 1, 3), (48, 48, 1, 1), (5, 48, 1, 1)],
     ),
     Call(
         "strip-branches-tf32",

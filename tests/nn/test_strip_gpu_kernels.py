@@ -1,5 +1,6 @@
 """The strip layers on their GPU kernels, with no GPU: Triton's under its interpreter, CUDA's on the host."""
 
+import contextlib
 from unittest import mock
 
 import pytest
@@ -8,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gazeops.ops import kernels
 from gazeops.ops.strips import branches
-from gazeops.ops.tensors import is_channels_last
-from gazeops.select.launches import choosing
+from gazeops.select import trial
+from gazeops.select.calls import Call
 from tests.nn.strip_layers import FORMATS, assert_accurate_layer, each_pair_of_formats, make, outcome
 from tests.ops import cuda_host_target
 from tests.ops.triton_target import interpreted
@@ -34,6 +35,17 @@ def triton_launches():
         yield seen
 
 
+@contextlib.contextmanager
+def as_on_a_gpu():
+    with cuda_host_target.active(), mock.patch.object(branches, "on_gpu", lambda x: True):
+        yield
+
+
+def branch_kernels(weight_format):
+    reorder = ["reorder"] if weight_format == NCHW else []
+    return [*reorder, "convolve", "normalise", "unmix", "unnormalise", "unconvolve"]
+
+
 def not_running():
     return mock.patch.object(kernels.triton("strips").launch, "real", Names().ignore)
 
@@ -48,15 +60,13 @@ class Names(list):
 @each_pair_of_formats
 @each_mode
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_layer_takes_ten_launches(memory_format, weight_format, training, dtype, triton_launches):
+def test_the_layer_takes_ten_launches_at_most(memory_format, weight_format, training, dtype, triton_launches):
     layer, x = make("gate", (3, 48, 23, 5), memory_format, weight_format=weight_format)
-    with (
-        cuda_host_target.active(),
-        mock.patch.object(branches, "_transposes", lambda x: not is_channels_last(x)),
-    ):
+    with as_on_a_gpu():
         before = kernels.compiled().launches
         assert_accurate_layer(layer.train(training), x.to(dtype))
-        assert (kernels.compiled().launches - before, len(triton_launches)) == (6, 4)
+        assert kernels.compiled().launches - before == 4
+    assert [name for name, *_ in triton_launches] == branch_kernels(weight_format)
     assert all(s.inputs_last for name, _, s in triton_launches if name.endswith("convolve"))
 
 
@@ -84,8 +94,8 @@ def test_nothing_else_touches_data_and_each_launch_fills_the_gpu(
     ran = {event.name.removeprefix("aten::") for event in profile.events() if event.name.startswith("aten::")}
     assert {name for name in ran if "empty" not in name} <= {"detach"}
     assert called == ["strip_pool", "strip_gate", "strip_gate_backward", "strip_gate"]
-    assert [name for name, *_ in triton_launches] == ["convolve", "normalise", "unmix", "unconvolve"]
-    assert min(programs for _, programs, _ in triton_launches) >= 132
+    assert [name for name, *_ in triton_launches] == branch_kernels(weight_format)
+    assert min(programs for name, programs, _ in triton_launches if name != "reorder") >= 132 * 3 // 4
 
 
 @pytest.mark.parametrize("kind", ["relu", "alone"])
@@ -94,10 +104,45 @@ def test_nothing_else_touches_data_and_each_launch_fills_the_gpu(
 def test_the_relu_forms_get_the_fused_branches(kind, memory_format, weight_format, training, triton_launches):
     layer, x = make(kind, (2, 16, 5, 7), memory_format, weight_format=weight_format)
     assert_accurate_layer(layer.train(training), x)
-    assert len(triton_launches) == 4
+    assert [name for name, *_ in triton_launches] == branch_kernels(weight_format)
 
 
-@pytest.mark.parametrize("candidate", [0, 1])
+def off_the_corner(layer):
+    """Each channel stays on one side of the ReLU's corner, where rounding would pick the slope."""
+    for norm in (layer.bn1, layer.bn2):
+        norm.weight.data /= 8
+        norm.bias.data = torch.tensor([1.0, -1, 1, 1]).repeat(len(norm.bias) // 4)
+    return layer
+
+
+@each_mode
+@pytest.mark.parametrize("memory_format", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("size", [(3, 48, 9, 8), (2, 144, 7, 5)], ids=str)  # one tile of channels, and more
+def test_the_whole_relu_form(size, memory_format, training, triton_launches):
+    layer, x = make("relu", size, memory_format)
+    with as_on_a_gpu():
+        assert_accurate_layer(off_the_corner(layer).train(training), x.half())
+    assert sum(name.startswith("relu") for name, *_ in triton_launches) == 3
+
+
+@pytest.mark.parametrize("kind", ["gate", "relu"])
+@each_mode
+def test_a_layer_that_was_cast_to_16_bits(kind, training, triton_launches):
+    layer, x = make(kind, (4, 32, 9, 11))
+    with as_on_a_gpu():
+        assert_accurate_layer(layer.bfloat16().train(training), x.bfloat16())
+    assert {name for name, *_ in triton_launches} >= set(branch_kernels(NCHW))
+
+
+def test_the_relu_forms_trial_is_not_failed_by_the_corner():
+    layer, x = make("relu", (4, 32, 9, 11))
+    with as_on_a_gpu(), mock.patch.object(branches.RELU_LAYER, "takes", return_value=False) as takes:
+        layer.half()(x.half().requires_grad_())
+        call = Call.of("strip_relu_layer", takes.call_args.args, "eager")
+        verdict = trial.check(branches.RELU_LAYER, call, x.device, contextlib.nullcontext)
+    assert verdict.outcome == "right", verdict
+
+
 @pytest.mark.parametrize(
     ("size", "dtype"),
     [
@@ -108,10 +153,9 @@ def test_the_relu_forms_get_the_fused_branches(kind, memory_format, weight_forma
     ],
     ids=str,
 )
-def test_awkward_sizes_under_each_candidate(size, dtype, candidate):
+def test_awkward_sizes(size, dtype):
     layer, x = make("gate", size, NHWC)
-    with choosing(lambda launch, names: names[candidate]):
-        assert_accurate_layer(layer, x.to(dtype))
+    assert_accurate_layer(layer, x.to(dtype))
 
 
 @pytest.mark.parametrize("most_parts", [3, 64])
@@ -160,19 +204,20 @@ def test_branches_that_change_the_number_of_channels(kind):
             layer(x[:, :16])
 
 
-@pytest.mark.parametrize("kind", ["gate", "relu"])
-def test_raw_ops_check_every_tensor(kind):
+@pytest.mark.parametrize(("kind", "dtype"), [("gate", None), ("relu", None), ("relu", torch.float16)], ids=str)
+def test_raw_ops_check_every_tensor(kind, dtype):
     calls = []
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, arguments=(), options=None):
-            if op.name().startswith(("gazeops::strip_layer", "gazeops::strip_branches")):
+            if op.name().startswith(("gazeops::strip_layer", "gazeops::strip_relu_layer", "gazeops::strip_branches")):
                 calls.append((op, arguments))
             return op(*arguments, **(options or {}))
 
-    with not_running():
+    layer, x = make(kind)
+    with not_running(), as_on_a_gpu() if dtype else contextlib.nullcontext():
         with Recorder():
-            outcome(*make(kind))
+            outcome(layer, x.to(dtype))
         assert len(calls) == 2
         for op, arguments in calls:
             for index, x in enumerate(arguments):

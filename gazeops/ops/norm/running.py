@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 
-def kernels_can_track(norm: Any) -> bool:
+def kernels_can_track(norm: Any, dtype: torch.dtype = torch.float32) -> bool:
     """Whether a kernel can stand in for this BatchNorm's running averages and its count of batches."""
     mean, var = norm.running_mean, norm.running_var
     return (
         norm.track_running_stats
         and norm.momentum is not None
         and not (mean is None or var is None or norm.num_batches_tracked is None)
-        and mean.dtype == var.dtype == torch.float32
+        and mean.dtype == var.dtype == dtype
         and mean.is_contiguous()
         and var.is_contiguous()
     )

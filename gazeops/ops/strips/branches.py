@@ -1,4 +1,4 @@
-"""The strip gate layer's convolutions and norms as one op, and the whole layer as another.
+"""The strip gate layer's convolutions and norms as one op, and each whole layer as another.
 
 On small maps these stages, and the Python around them, decide the layer's time. Each op comes in two forms
 with the same arguments: one has live norms and updates their running statistics, the other only reads them.
@@ -21,7 +21,7 @@ from gazeops.ops.registration import Kernel
 from gazeops.ops.strips import reference
 from gazeops.ops.strips.reference import Branch
 from gazeops.ops.strips.shapes import check_crossing, empty_strip, empty_strips
-from gazeops.ops.tensors import check_map, empty_map, format_of, is_channels_last
+from gazeops.ops.tensors import check_map, empty_channels_last, empty_map, format_of, is_channels_last
 
 _LEARNED = "Tensor weight1, Tensor scale1, Tensor shift1, Tensor weight2, Tensor scale2, Tensor shift2"
 # The fields of two `Branch`es.
@@ -60,18 +60,29 @@ def _like_strips(rows: Tensor, cols: Tensor, channels: int) -> list[Tensor]:
 def _kept(rows: Tensor, cols: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """The statistics, and the convolutions' outputs."""
     channels, positions = weight.shape[0], rows.shape[0] * (rows.shape[2] + cols.shape[2])
-    return weight.new_empty(4, channels), weight.new_empty(positions, channels)
+    statistics = weight.new_empty(4, channels, dtype=torch.float32)
+    return statistics, statistics.new_empty(positions, channels)
+
+
+def on_gpu(x: Tensor) -> bool:
+    """Whether the GPU's kernels get this map. Only they take 16-bit parameters, or the whole ReLU form."""
+    return x.is_cuda
 
 
 def _transposes(x: Tensor) -> bool:
     """Whether sums over this map come out channels_last although it is not: tensor cores are fed that way."""
-    return x.is_cuda and not is_channels_last(x)
+    return on_gpu(x) and not is_channels_last(x)
 
 
 def _empty_sums(x: Tensor) -> tuple[Tensor, Tensor]:
     _, channels, height, width = x.shape
     channels_last = _transposes(x) or is_channels_last(x)
     return empty_strip(x, channels, height, channels_last), empty_strip(x, channels, width, channels_last)
+
+
+def _pool(x: Tensor, rows: Tensor, cols: Tensor) -> None:
+    compiled = kernels.compiled()
+    (compiled.strip_pool_channels_last if _transposes(x) else compiled.strip_pool)(x, rows, cols)
 
 
 class _WithNorms(Op):
@@ -88,7 +99,7 @@ class _WithNorms(Op):
         """Saved branches have no running statistics, so that a second forward updates and depends on none."""
         if self.live:
             return *first, *second
-        mean1, var1, mean2, var2 = statistics
+        mean1, var1, mean2, var2 = statistics.to(first.scale.dtype)
         return *first._replace(mean=mean1, var=var1), *second._replace(mean=mean2, var=var2)
 
 
@@ -183,8 +194,7 @@ class _Layer(_WithNorms):
 
     def launch(self, x: Tensor, *rest: Any) -> None:
         first, second, (mix, bias, eps, out, statistics, convolved, rows, cols, *logits) = _two_branches(rest)
-        compiled = kernels.compiled()
-        (compiled.strip_pool_channels_last if _transposes(x) else compiled.strip_pool)(x, rows, cols)
+        _pool(x, rows, cols)
         kernels.triton_or_cpu("strips", x).strip_branches(
             rows,
             cols,
@@ -197,7 +207,7 @@ class _Layer(_WithNorms):
             statistics,
             convolved,
         )
-        compiled.strip_gate(x, *logits, False, 0.0, None, None, out)
+        kernels.compiled().strip_gate(x, *logits, False, 0.0, None, None, out)
 
     def backward(self, needs: Needs, grad: Tensor, x: Tensor, *rest: Any) -> Gradients:
         first, second, (mix, bias, eps, statistics, *kept) = _two_branches(rest)
@@ -205,11 +215,14 @@ class _Layer(_WithNorms):
             inputs = x, *self.as_in_forward(first, second, statistics), mix, bias, eps
             return reference_gradients(self, needs, (grad,), inputs)
         first_needs, second_needs, (mix_needs, _, _) = _two_branches(needs[1:])
-        gradients = _layer_backward(
+        gradients = self.gradients(
             grad, x, *first.learned(), *second.learned(), mix, bias,
             self.live, eps, statistics, *kept, first_needs.weight or second_needs.weight or mix_needs,
         )  # fmt: skip
         return _per_input(needs, 1, gradients)
+
+    def gradients(self, *arguments: Any) -> Sequence[Tensor]:
+        return _layer_backward(*arguments)
 
 
 class _FrozenLayer(_Layer):
@@ -217,6 +230,58 @@ class _FrozenLayer(_Layer):
     live = False
 
 
+def off_the_corner(x: Tensor, *rest: Any) -> tuple[Any, ...]:
+    """Inputs that keep each channel on one side of the ReLU's corner, where either slope would be right."""
+    first, second, rest = _two_branches(rest)
+    first, second = (b._replace(scale=b.scale / 32, shift=b.shift / 32) for b in (first, second))
+    signs = torch.arange(len(first.shift), device=x.device) % 2 * 2 - 1
+    return x, *first._replace(shift=first.shift + signs), *second, *rest
+
+
+class _ReluLayer(_Layer):
+    # For a GPU and 16-bit maps. Outputs: those of `_Layer` up to the pooled strips, the norms' and the logits.
+    schema = f"strip_relu_layer(Tensor x, {_LIVE}, Tensor mix, Tensor bias, float eps) -> {_tensors(8)}"
+    kept_outputs = (1, 2, 3, 4, 5, 6, 7)
+
+    def unsupported(self, x: Tensor, *_: Any) -> str | None:
+        if not on_gpu(x) or x.dtype == torch.float32:
+            return "x must be a 16-bit map on a GPU"
+        if x.shape[0] * x.shape[2] * x.shape[3] >= 2**30:
+            return "x must have under 2^30 pixels"
+        return super().unsupported(x)
+
+    def reference(self, x: Tensor, *rest: Any) -> Tensor:
+        first, second, (mix, bias, eps) = _two_branches(rest)
+        return reference.relu_layer(x, first, second, mix, bias, self.live, eps)
+
+    def trial_kernel(self, *inputs: Any) -> Tensor:
+        return self.run_kernel(*off_the_corner(*inputs))
+
+    def trial_reference(self, *inputs: Any) -> Tensor:
+        return self.run_reference(*off_the_corner(*inputs))
+
+    def allocate(self, x: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, ...]:
+        pooled = _empty_sums(x)
+        return empty_map(x), *_kept(*pooled, weight), *pooled, *_empty_sums(x), empty_map(x)
+
+    def launch(self, x: Tensor, *rest: Any) -> None:
+        first, second, rest = _two_branches(rest)
+        mix, bias, eps, out, statistics, convolved, rows, cols, *normed, logits = rest
+        triton, branches = kernels.triton("strips"), (*self.updates(first), *self.updates(second))
+        _pool(x, rows, cols)
+        triton.strip_branches(rows, cols, *branches, None, None, eps, *normed, statistics, convolved)
+        triton.relu_gate(x, *normed, mix, bias, out, logits)
+
+    def gradients(self, *arguments: Any) -> Sequence[Tensor]:
+        return _relu_layer_backward(*arguments)
+
+
+class _FrozenReluLayer(_ReluLayer):
+    schema = f"frozen_strip_relu_layer(Tensor x, {_FROZEN}, Tensor mix, Tensor bias, float eps) -> {_tensors(8)}"
+    live = False
+
+
+RELU_LAYER, FROZEN_RELU_LAYER = _ReluLayer(), _FrozenReluLayer()
 BRANCHES, FROZEN_BRANCHES = _Branches(), _FrozenBranches()
 LAYER, FROZEN_LAYER = _Layer(), _FrozenLayer()
 
@@ -258,7 +323,7 @@ _branches_backward = Kernel(
 
 
 def _allocate_layer_backward(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    *learned, _live, _eps, _statistics, _convolved, _rows, _cols, _row_logits, _col_logits, weights = rest
+    learned, weights = rest[:8], rest[-1]  # those of `_LEARNED`, mix and bias
     check_map("x", x)
     return empty_map(x), *_empty_gradients(learned, weights)
 
@@ -287,5 +352,35 @@ _layer_backward = Kernel(
     f"Tensor col_logits, bool weights) -> {_tensors(9)}",
     _allocate_layer_backward,
     _launch_layer_backward,
+    toolkit="both",
+)
+
+
+def _launch_relu_layer_backward(
+    grad: Tensor, x: Tensor,
+    weight1: Tensor, scale1: Tensor, shift1: Tensor, weight2: Tensor, scale2: Tensor, shift2: Tensor,
+    mix: Tensor, bias: Tensor, live: bool, eps: float, statistics: Tensor, convolved: Tensor,
+    rows: Tensor, cols: Tensor, row_normed: Tensor, col_normed: Tensor, logits: Tensor, weights: bool,
+    dx: Tensor, *gradients: Tensor,
+) -> None:  # fmt: skip
+    compiled, triton = kernels.compiled(), kernels.triton("strips")
+    dhidden, dnormed, dpooled = empty_channels_last(x, x.shape), _empty_sums(x), empty_strips(x)
+    *dlearned, dmix, dbias = _to_fill(gradients)
+    grad = grad.contiguous(memory_format=format_of(x))  # two kernels read it
+    triton.relu_gate_backward(grad, x, logits, row_normed, col_normed, mix, dhidden, dmix, dbias)
+    compiled.strip_relu_backward(dhidden, row_normed, col_normed, *dnormed)
+    triton.strip_branches_backward(
+        *dnormed, rows, cols, weight1, scale1, shift1, weight2, scale2, shift2, None,
+        live, eps, statistics, convolved, *dpooled, *dlearned, None, None,
+    )  # fmt: skip
+    compiled.map_gate(grad, logits, *dpooled, dx)
+
+
+_relu_layer_backward = Kernel(
+    f"strip_relu_layer_backward(Tensor grad, Tensor x, {_LEARNED}, Tensor mix, Tensor bias, bool live, "
+    "float eps, Tensor statistics, Tensor convolved, Tensor rows, Tensor cols, Tensor row_normed, "
+    f"Tensor col_normed, Tensor logits, bool weights) -> {_tensors(9)}",
+    _allocate_layer_backward,
+    _launch_relu_layer_backward,
     toolkit="both",
 )

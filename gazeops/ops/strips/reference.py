@@ -63,5 +63,13 @@ def layer(
     return gate(x, rows, cols, False, 0.0)
 
 
+def relu_layer(
+    x: Tensor, first: Branch, second: Branch, mix: Tensor, bias: Tensor, live: bool, eps: float
+) -> Tensor:
+    rows, cols = pool(x)
+    strips = branch(rows, first, live, eps), branch(cols, second, live, eps)
+    return x * spnet_gate(*strips, mix.to(x.dtype), bias.to(x.dtype), is_channels_last(x))
+
+
 def spnet_gate(rows: Tensor, cols: Tensor, weight: Tensor, bias: Tensor, channels_last: bool) -> Tensor:
     return F.conv2d(relu(rows, cols, channels_last), weight, bias).sigmoid()

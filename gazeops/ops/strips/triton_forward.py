@@ -1,4 +1,4 @@
-"""The strip branches' two forward kernels. The norms need the whole batch, which parts the two."""
+"""The strip branches' forward kernels. The norms need the whole batch, which parts the last two."""
 
 # Triton gives annotations a meaning of its own.
 # mypy: allow-untyped-defs, allow-incomplete-defs
@@ -7,6 +7,11 @@ import triton
 import triton.language as tl
 
 from gazeops.ops.strips import triton_tiles as tiles
+
+
+@triton.jit
+def reorder(weight1, weight2, reordered, inputs, outputs, S: tl.constexpr):
+    tiles.reorder_part(tl.program_id(0), weight1, weight2, reordered, inputs, outputs, S)
 
 
 @triton.jit(do_not_specialize=tiles.SIZES)
@@ -22,22 +27,14 @@ def convolve(
     end = tl.minimum(start + span, batch * length)
     mean = tl.full((S.channels,), 0, tl.float32)
     squares = mean  # of the distances from the mean; plain sums of squares would cancel
-    for top in range(start, end, S.positions - 2):
-        position, exists, owned = tiles.with_neighbours(top, batch * length, S)
-        before = tl.full((S.positions, S.channels), 0, tl.float32)
-        centre, after = before, before
-        for first in range(0, inputs, S.depth):
-            source = first + tl.arange(0, S.depth)
-            x = tiles.load_strip(strip, position, exists, source, length, inputs, S.inputs_last)
-            tap0, tap1, tap2 = tiles.load_taps(weight, channel, source, inputs, outputs, x.dtype, S)
-            before = tiles.add_product(before, x, tl.trans(tap0), S)
-            centre = tiles.add_product(centre, x, tl.trans(tap1), S)
-            after = tiles.add_product(after, x, tl.trans(tap2), S)
-        y = tiles.add_neighbours(before, centre, after, position, length, S)
+    for top in range(start, end, S.positions - 2 * S.halo):
+        y, position, owned = tiles.convolve_tile(
+            strip, weight, top, channel, batch * length, length, outputs, inputs, S.inputs_last, False, S
+        )
         mask = owned[:, None] & (channel < outputs)[None, :]
         tl.store(convolved + tiles.in_matrix(side, position, channel, batch, height, outputs), y, mask)
         if S.live:
-            count = tl.minimum(end - top, S.positions - 2).to(tl.float32)
+            count = tl.minimum(end - top, S.positions - 2 * S.halo).to(tl.float32)
             own_mean = tl.div_rn(tl.sum(tl.where(mask, y, 0.0), 0), count)
             distance = tl.where(mask, y - own_mean[None, :], 0.0)
             seen, gap = tl.cast(top - start, tl.float32), own_mean - mean
@@ -54,27 +51,16 @@ def _statistics(means, variances, partials, side, channel, count, row_count, out
     """The mean and the variance that normalise these channels."""
     mask = channel < outputs
     if S.live:
-        pointers = partials + 2 * side * tl.cdiv(row_count, span) * outputs + channel
+        own, squares, size = tiles.load_parts(partials, side, channel, count, row_count, outputs, 2, span, S)
         # Distances from the first part's mean keep their digits when the mean dwarfs the spread.
-        pivot = tl.load(pointers, mask, other=0.0)
-        total = tl.zeros_like(pivot)
-        squares = total
-        for first in range(0, tl.cdiv(count, span), S.parts):
-            for i in tl.static_range(tl.constexpr(S.parts)):
-                size = tl.minimum(count - (first + i) * span, span)
-                part, exists = pointers + 2 * (first + i) * outputs, mask & (size > 0)
-                distance = tl.where(exists, tl.load(part, exists) - pivot, 0.0)
-                total += size * distance
-                squares += tl.load(part + outputs, exists, other=0.0) + size * distance * distance
-        offset = total / count
-        return pivot + offset, tl.where(mask, squares / count - offset * offset, 1.0)
+        pivot = tl.load(partials + 2 * side * tl.cdiv(row_count, span) * outputs + channel, mask, other=0.0)
+        distance = own - pivot[None, :]
+        offset = tl.sum(size * distance, 0) / count
+        variance = tl.sum(squares + size * distance * distance, 0) / count - offset * offset
+        return pivot + offset, tl.where(mask, variance, 1.0)
     else:
-        return tl.load(means + channel, mask, other=0.0), tl.load(variances + channel, mask, other=1.0)
-
-
-@triton.jit
-def _move(average, value, momentum, mask):
-    tl.store(average, (1 - momentum) * tl.load(average, mask) + momentum * value, mask)
+        mean, variance = tl.load(means + channel, mask, other=0.0), tl.load(variances + channel, mask, other=1.0)
+        return mean.to(tl.float32), variance.to(tl.float32)
 
 
 @triton.jit(do_not_specialize=tiles.SIZES)
@@ -87,22 +73,26 @@ def normalise(
 
     Every program adds up the parts' statistics for itself, which is quicker than a launch to do it once.
     """
-    # A channel to each thread: with fewer, two warps would read an average while one of them writes it.
-    program, recorders = tl.program_id(0), 2 * tl.cdiv(outputs, 32 * S.warps)
+    program, recorders = tl.program_id(0), 2 * tl.cdiv(outputs, S.depth)
     if program < recorders:
-        side, own = tiles.split(program, outputs, 32 * S.warps)
+        side, own = tiles.split(program, outputs, S.depth)
         means, variances = tiles.of_side(side, mean1, mean2), tiles.of_side(side, var1, var2)
         count = batch * tiles.of_side(side, height, width)
+        if S.live:
+            batches = tiles.of_side(side, batches1, batches2) + own
+            old_mean, old_variance = tl.load(means + own, own < outputs), tl.load(variances + own, own < outputs)
+            seen = tl.load(batches, own == 0)
         own_mean, own_variance = _statistics(
             means, variances, partials, side, own, count, batch * height, outputs, span, S
         )
         if S.live:
             own_variance *= tl.div_rn(count.to(tl.float32), (count - 1).to(tl.float32))
             momentum = tiles.of_side(side, momentum1, momentum2)
-            _move(means + own, own_mean, momentum, own < outputs)
-            _move(variances + own, own_variance, momentum, own < outputs)
-            batches = tiles.of_side(side, batches1, batches2) + own
-            tl.store(batches, tl.load(batches, own == 0) + 1, own == 0)
+            tl.debug_barrier()  # several warps may read an average that one of them writes
+            tl.store(means + own, (1 - momentum) * old_mean.to(tl.float32) + momentum * own_mean, own < outputs)
+            moved = (1 - momentum) * old_variance.to(tl.float32) + momentum * own_variance
+            tl.store(variances + own, moved, own < outputs)
+            tl.store(batches, seen + 1, own == 0)
         tl.store(statistics + 2 * side * outputs + own, own_mean, own < outputs)
         tl.store(statistics + (2 * side + 1) * outputs + own, own_variance, own < outputs)
     else:
@@ -113,6 +103,8 @@ def normalise(
         length = tiles.of_side(side, height, width)
         position, count = top + tl.arange(0, S.positions), batch * length
         result = tl.full((S.positions, S.channels), 0, tl.float32)
+        if S.mixes:
+            result += tl.load(bias + channel, (channel < outputs) & (side == 0), other=0.0).to(tl.float32)[None, :]
         # Without the 1×1 convolution there is one turn, on the program's own channels.
         for first in range(0, outputs if S.mixes else 1, S.depth):
             source = first + tl.arange(0, S.depth) if S.mixes else channel
@@ -120,8 +112,8 @@ def normalise(
             y = tl.load(
                 convolved + offsets, (position < count)[:, None] & (source < outputs)[None, :], other=0.0
             )
-            scale = tl.load(scales + source, source < outputs, other=0.0)
-            shift = tl.load(shifts + source, source < outputs, other=0.0)
+            scale = tl.load(scales + source, source < outputs, other=0.0).to(tl.float32)
+            shift = tl.load(shifts + source, source < outputs, other=0.0).to(tl.float32)
             if S.mixes:
                 mix_offsets, mix_mask = tiles.in_square(channel, source, outputs)
                 weights = tl.load(mix + mix_offsets, mix_mask, other=0.0).to(row_out.dtype.element_ty)
@@ -130,7 +122,5 @@ def normalise(
             )
             z = (y - mean[None, :]) * (scale * tl.rsqrt(variance + eps))[None, :] + shift[None, :]
             result = tiles.add_product(result, z.to(weights.dtype), tl.trans(weights), S) if S.mixes else z
-        if S.mixes:
-            result += tl.load(bias + channel, (channel < outputs) & (side == 0), other=0.0)[None, :]
         out = tiles.of_side(side, row_out, col_out)
         tiles.store_strip(out, result, position, position < count, channel, length, outputs, S.outputs_last)

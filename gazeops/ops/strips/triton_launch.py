@@ -1,19 +1,20 @@
-"""Launches the strip branches' kernels. The two functions have the signatures of the CPU's."""
+"""Launches the strip layers' Triton kernels. Those for the branches have the signatures of the CPU's."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gazeops.ops.strips import triton_backward, triton_forward
-from gazeops.ops.strips.shapes import check_crossing
-from gazeops.ops.strips.triton_settings import settings_for
-from gazeops.ops.tensors import check_matches
+from gazeops.ops.strips import triton_backward, triton_forward, triton_relu
+from gazeops.ops.strips.shapes import check_crossing, check_strips_of
+from gazeops.ops.strips.triton_settings import Settings, settings_for
+from gazeops.ops.tensors import check_matches, format_of, is_channels_last
 from gazeops.ops.triton_launcher import ceil_div, launch
 
 # Parts of a side times channels. Every program of the next launch adds these partial sums up, so their number
 # must not grow with the batch.
-MAX_PARTIAL_SUMS = 2048
+MAX_PARTIAL_SUMS = 4096
 MULTIPROCESSORS = 132  # an H100's; a number of its own for each GPU would change the order of the sums
 
 
@@ -56,8 +57,10 @@ def _sizes(rows: Tensor, cols: Tensor, weight1: Tensor, weight2: Tensor) -> Size
     for name, weight, taps in (("weight1", weight1, (3, 1)), ("weight2", weight2, (1, 3))):
         check_matches(name, weight, (outputs, inputs, *taps), "rows", rows, dtype=False)
         layout = torch.channels_last if weight1.stride(1) == 1 else torch.contiguous_format
-        if weight.dtype != torch.float32 or not weight.is_contiguous(memory_format=layout):
-            raise ValueError(f"{name} must be float32, and dense in the same format as the other weight")
+        if weight.dtype != weight1.dtype or not weight.is_contiguous(memory_format=layout):
+            raise ValueError(f"{name} must be dense, with the dtype and the format of the other weight")
+    if weight1.dtype not in (torch.float32, rows.dtype):
+        raise ValueError(f"weight1 must be float32 or have the dtype of rows, got {weight1.dtype}")
     if inputs % 16 or outputs % 16 or not weight1.numel():
         raise ValueError("weight1 must have a multiple of 16 channels")
     return Sizes(batch, height, width)
@@ -79,6 +82,15 @@ def _or(placeholder: Tensor, *tensors: Tensor | None) -> list[Tensor]:
     return [placeholder if t is None else t for t in tensors]
 
 
+def _most_parts(channels: int, reader: Settings) -> int:
+    return min(ceil_div(MAX_PARTIAL_SUMS, channels), reader.parts)
+
+
+def _room_to_reorder(rows: Tensor, weight: Tensor, s: Settings) -> tuple[Tensor, int]:
+    """For both weights in channels_last, and the programs that fill it."""
+    return rows.new_empty(2, weight.numel()), 2 * ceil_div(weight.numel() // 3, s.pairs)
+
+
 def strip_branches(
     rows: Tensor, cols: Tensor,
     weight1: Tensor, scale1: Tensor, shift1: Tensor,
@@ -90,32 +102,36 @@ def strip_branches(
 ) -> None:  # fmt: skip
     sizes = _sizes(rows, cols, weight1, weight2)
     outputs, inputs = weight1.shape[:2]
-    _expect(rows, (outputs,), torch.float32, scale1=scale1, shift1=shift1, mean1=mean1, var1=var1, bias=bias)
-    _expect(rows, (outputs,), torch.float32, scale2=scale2, shift2=shift2, mean2=mean2, var2=var2)
+    _expect(rows, (outputs,), weight1.dtype, scale1=scale1, shift1=shift1, mean1=mean1, var1=var1, bias=bias)
+    _expect(rows, (outputs,), weight1.dtype, scale2=scale2, shift2=shift2, mean2=mean2, var2=var2)
     _expect_strips(rows, sizes, outputs, row_out=row_out, col_out=col_out)
     _expect(rows, (), torch.int64, batches1=batches1, batches2=batches2)
-    _expect(rows, (outputs, outputs, 1, 1), torch.float32, mix=mix)
+    _expect(rows, (outputs, outputs, 1, 1), weight1.dtype, mix=mix)
     rows, cols, inputs_last = _dense(rows, cols)
     live = batches1 is not None
 
-    s = settings_for(
-        "convolve", rows, live=live, inputs_last=inputs_last, weights_last=weight1.stride(1) == 1
-    )
-    span = sizes.span(s.positions - 2, ceil_div(MAX_PARTIAL_SUMS, outputs))
+    if weight1.stride(1) != 1:
+        s = settings_for("reorder", rows, outputs)
+        reordered, programs = _room_to_reorder(rows, weight1, s)
+        launch(triton_forward.reorder, programs, (weight1, weight2, reordered), (inputs, outputs), s)
+        weight1, weight2 = reordered
+
+    s = settings_for("convolve", rows, outputs, live=live, inputs_last=inputs_last)
+    outputs_last = _channels_last(row_out, col_out)
+    last = settings_for("normalise", rows, outputs, live=live, mixes=mix is not None, outputs_last=outputs_last)
+    span = sizes.span(s.positions - 2 * s.halo, _most_parts(outputs, last))
     partials = statistics.new_empty(sizes.parts(span), 2, outputs) if live else statistics
     tensors = rows, cols, weight1, weight2, convolved, partials
     programs = sizes.parts(span) * ceil_div(outputs, s.channels)
     launch(triton_forward.convolve, programs, tensors, (*sizes, inputs, outputs, span), s)
 
-    outputs_last = _channels_last(row_out, col_out)
-    s = settings_for("normalise", rows, live=live, mixes=mix is not None, outputs_last=outputs_last)
     norms = scale1, shift1, mean1, var1, batches1, scale2, shift2, mean2, var2, batches2
     launch(
         triton_forward.normalise,
-        2 * ceil_div(outputs, 32 * s.warps) + sizes.parts(s.positions) * ceil_div(outputs, s.channels),
+        2 * ceil_div(outputs, last.depth) + sizes.parts(last.positions) * ceil_div(outputs, last.channels),
         (row_out, col_out, statistics, convolved, partials, *_or(statistics, *norms, mix, bias)),
         (float(momentum1), float(momentum2), float(eps), *sizes, outputs, span),
-        s,
+        last,
     )
 
 
@@ -132,64 +148,108 @@ def strip_branches_backward(
     outputs, inputs = weight1.shape[:2]
     _expect_strips(rows, sizes, outputs, row_grad=row_grad, col_grad=col_grad)
     _expect_strips(rows, sizes, inputs, drows=drows, dcols=dcols)
-    _expect(rows, (outputs,), torch.float32, scale1=scale1, shift1=shift1, scale2=scale2, shift2=shift2)
-    _expect(rows, (outputs,), torch.float32, bias=dbias)
-    _expect(rows, (outputs, outputs, 1, 1), torch.float32, mix=mix)
+    _expect(rows, (outputs,), weight1.dtype, scale1=scale1, shift1=shift1, scale2=scale2, shift2=shift2)
+    _expect(rows, (outputs,), weight1.dtype, bias=dbias)
+    _expect(rows, (outputs, outputs, 1, 1), weight1.dtype, mix=mix)
     _expect(rows, (4, outputs), torch.float32, statistics=statistics)
     _expect(rows, (sizes.parts(1), outputs), torch.float32, convolved=convolved)
     rows, cols, inputs_last = _dense(rows, cols)
     row_grad, col_grad, grads_last = _dense(row_grad, col_grad)
-    mixes = mix is not None
+    mixes, weights_last = mix is not None, weight1.stride(1) == 1
 
-    s = settings_for("unmix", rows, live=live, mixes=mixes, grads_last=grads_last)
-    span = sizes.span(s.positions, ceil_div(MAX_PARTIAL_SUMS, outputs))
+    s = settings_for("unmix", rows, outputs, live=live, mixes=mixes, grads_last=grads_last)
+    second = settings_for("unnormalise", rows, outputs, live=live, mixes=mixes, weights_last=weights_last)
+    span = sizes.span(s.positions, _most_parts(outputs, second))
     squares = ceil_div(outputs, s.square) ** 2
-    mix_span = sizes.span(2 * s.run, ceil_div(MULTIPROCESSORS, 2 * squares))
+    mix_span = sizes.span(s.run, ceil_div(s.fill, 2 * squares))
     mix_parts = 0 if dmix is None else sizes.parts(mix_span)
-    dnorm = rows.new_empty(convolved.shape)
-    standard = torch.empty_like(dnorm) if live else dnorm
     partials = statistics.new_empty(sizes.parts(span), 3, outputs)
     mix_partials = statistics.new_empty(mix_parts, outputs, outputs) if mix_parts else statistics
-    made = dnorm, standard, partials, mix_partials
+    sums = statistics, convolved, torch.empty_like(convolved), partials, mix_partials
     launch(
         triton_backward.unmix,
         sizes.parts(span) * ceil_div(outputs, s.channels) + mix_parts * squares,
-        (
-            row_grad,
-            col_grad,
-            scale1,
-            shift1,
-            scale2,
-            shift2,
-            *_or(statistics, mix),
-            statistics,
-            convolved,
-            *made,
-        ),
+        (row_grad, col_grad, scale1, shift1, scale2, shift2, *_or(statistics, mix), *sums),
         (float(eps), *sizes, outputs, span, mix_span, mix_parts * squares),
         s,
     )
 
-    s = settings_for(
-        "unconvolve",
-        rows,
-        small_squares=inputs * outputs < 256 * 256,
-        live=live,
-        mixes=mixes,
-        inputs_last=inputs_last,
-        outputs_last=_channels_last(drows, dcols),
-        weights_last=weight1.stride(1) == 1,
+    dconvolved = rows.new_empty(convolved.shape)
+    reordered, programs = (dconvolved, 0) if weights_last else _room_to_reorder(rows, weight1, second)
+    norms_end = sizes.parts(second.positions) * ceil_div(outputs, second.channels)
+    mix_end = norms_end + (ceil_div(outputs * outputs, second.flat) if mix_parts else 0)
+    gradients = _or(scale1, dscale1, dshift1, dscale2, dshift2, dmix, dbias)
+    launch(
+        triton_backward.unnormalise,
+        mix_end + programs,
+        (weight1, scale1, weight2, scale2, *sums, dconvolved, reordered, *gradients),
+        (float(eps), *sizes, inputs, outputs, span, mix_parts, norms_end, mix_end),
+        second,
     )
-    weights_end = 0 if dweight1 is None else 2 * ceil_div(outputs, s.square) * ceil_div(inputs, s.square)
-    strips_end = weights_end + sizes.parts(s.positions - 2) * ceil_div(inputs, s.channels)
-    vectors_end = strips_end + 2 * ceil_div(outputs, s.depth)
-    # A GPU starts programs in order, so the job with the most turns goes first.
-    first = weights_end if outputs / s.depth > sizes.parts(s.run) / 2 else 0
-    gradients = _or(statistics, dweight1, dscale1, dshift1, dweight2, dscale2, dshift2, dmix, dbias)
+
+    form = {"inputs_last": inputs_last, "outputs_last": _channels_last(drows, dcols), "weights_last": weights_last}
+    s = settings_for("unconvolve", rows, outputs, **form)
+    weights_end = 0 if dweight1 is None else 6 * ceil_div(outputs, s.square) * ceil_div(inputs, s.sources)
+    weights = (weight1, weight2) if weights_last else reordered
     launch(
         triton_backward.unconvolve,
-        vectors_end + (ceil_div(outputs * outputs, s.flat) if mix_parts else 0),
-        (rows, cols, weight1, scale1, weight2, scale2, statistics, *made, drows, dcols, *gradients),
-        (float(eps), *sizes, inputs, outputs, span, mix_parts, weights_end, strips_end, vectors_end, first),
+        weights_end + sizes.parts(s.positions - 2 * s.halo) * ceil_div(inputs, s.channels),
+        (rows, cols, *weights, dconvolved, drows, dcols, *_or(scale1, dweight1, dweight2)),
+        (*sizes, inputs, outputs, weights_end),
+        s,
+    )
+
+
+def _relu_form(x: Tensor, rows: Tensor, cols: Tensor, mix: Tensor, bias: Tensor, **maps: Tensor) -> dict[str, int]:
+    """Checks what both directions get, and gives the settings that x's layout decides."""
+    check_strips_of(x, rows, cols)
+    _, channels, height, width = x.shape
+    if not _channels_last(rows, cols) or x.numel() // channels >= 2**30:
+        raise ValueError("rows and cols must have their channels innermost, and x under 2^30 pixels")
+    dtype = x.dtype if mix.dtype == x.dtype else torch.float32
+    _expect(rows, (channels, channels, 1, 1), dtype, mix=mix)
+    _expect(rows, (channels,), dtype, bias=bias)
+    for name, t in maps.items():
+        check_matches(name, t, x.shape, "x", x)
+        if not t.is_contiguous(memory_format=format_of(x)):
+            raise ValueError(f"{name} must be dense, in the format of x")
+    last = is_channels_last(x)
+    return {"inputs_last": last, "alignment": 1 if last else math.gcd(height * width, 8)}
+
+
+def relu_gate(x: Tensor, rows: Tensor, cols: Tensor, mix: Tensor, bias: Tensor, out: Tensor, logits: Tensor) -> None:
+    form = _relu_form(x, rows, cols, mix, bias, out=out, logits=logits)
+    batch, channels, height, width = x.shape
+    s = settings_for("relu_gate", x, channels, **form)
+    programs = ceil_div(batch * height * width, s.positions) * ceil_div(channels, s.channels)
+    tensors = x.contiguous(memory_format=format_of(x)), rows, cols, mix, bias, out, logits
+    launch(triton_relu.relu_gate, programs, tensors, (batch, height, width, channels), s)
+
+
+def relu_gate_backward(
+    grad: Tensor, x: Tensor, logits: Tensor, rows: Tensor, cols: Tensor, mix: Tensor,
+    dhidden: Tensor, dmix: Tensor | None, dbias: Tensor,
+) -> None:  # fmt: skip
+    """`dhidden`, the gradient of `relu(rows + cols)`, is channels_last."""
+    form = _relu_form(x, rows, cols, mix, dbias, grad=grad, logits=logits)
+    batch, channels, height, width = x.shape
+    pixels = batch * height * width
+    s = settings_for("relu_ungate", x, channels, **form)
+    squares = ceil_div(channels, s.square) * ceil_div(channels, s.sources)
+    s = s._replace(whole=squares == 1)
+    span = s.run * ceil_div(pixels, s.run * max(s.fill // squares, 1))
+    parts = ceil_div(pixels, span)
+    partials = x.new_empty(parts, channels + 1, channels, dtype=torch.float32)
+    passed = dhidden if s.whole else torch.empty_like(dhidden)
+    tensors = grad, x.contiguous(memory_format=format_of(x)), logits, rows, cols, mix, passed, partials
+    launch(triton_relu.relu_ungate, parts * squares, tensors, (batch, height, width, channels, span), s)
+
+    s = settings_for("relu_unmix", x, channels)
+    tiles_end = 0 if squares == 1 else ceil_div(pixels, s.positions) * ceil_div(channels, s.channels)
+    launch(
+        triton_relu.relu_unmix,
+        tiles_end + ceil_div((channels + 1) * channels, s.flat),
+        (passed, mix, partials, dhidden, torch.empty_like(mix) if dmix is None else dmix, dbias),
+        (pixels, channels, parts, tiles_end),
         s,
     )

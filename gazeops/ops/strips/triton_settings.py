@@ -19,17 +19,25 @@ class Settings(NamedTuple):
     positions: int
     channels: int
     depth: int
-    # A tile of a weight's gradient is [square, square], and it sums over `run` positions at a time.
+    # A tile of a weight's gradient is [square, sources], and it sums over `run` positions at a time.
     square: int = 32
+    sources: int = 32
     run: int = 64
-    parts: int = 8  # partial sums whose loads are in flight at a time
-    flat: int = 1024  # elements of the 1×1 convolution's gradient that a program finishes
+    parts: int = 32  # the most parts of a side, whose sums a program loads at once
+    # A program adds up `flat` elements of a 1×1 convolution's gradient, `stack` parts at a time.
+    flat: int = 256
+    stack: int = 16
+    pairs: int = 512  # of channels, whose taps a program reorders
+    halo: int = 1
+    fill: int = 132
     warps: int = 4
     stages: int = 3
     registers: int | None = 255  # left to itself, ptxas spills a few to stay under a round number
     precision: str = "ieee"
     live: bool = False
     mixes: bool = False  # there is a 1×1 convolution after the norms
+    whole: bool = False  # a tile has all channels
+    alignment: int = 1  # a power of two that divides an NCHW map's pixels
     # Which tensors have their channels innermost.
     inputs_last: bool = False
     outputs_last: bool = False
@@ -39,10 +47,15 @@ class Settings(NamedTuple):
 
 # For 16-bit strips.
 CANDIDATES = {
-    "convolve": {"64x16": Settings(64, 16, 64), "64x32": Settings(64, 32, 64)},
-    "normalise": {"32x32": Settings(32, 32, 64), "32x32 deep": Settings(32, 32, 128, warps=8)},
-    "unmix": {"32x32": Settings(32, 32, 64), "64x32": Settings(64, 32, 64)},
-    "unconvolve": {"64x32": Settings(64, 32, 64), "32x32": Settings(32, 32, 64)},
+    "reorder": {"a": Settings(0, 0, 0)},
+    "convolve": {"64x16": Settings(64, 16, 64)},
+    "normalise": {"32x32": Settings(32, 32, 64)},
+    "unmix": {"32x32": Settings(64, 32, 64)},
+    "unnormalise": {"32x32": Settings(32, 32, 64)},
+    "unconvolve": {"64x32": Settings(64, 32, 64)},
+    "relu_gate": {"a": Settings(64, 64, 64)},
+    "relu_ungate": {"a": Settings(0, 0, 0, 64, 64, 32, fill=264)},
+    "relu_unmix": {"a": Settings(128, 64, 64)},
 }
 
 
@@ -53,21 +66,19 @@ def _precision(dtype: torch.dtype) -> str:
     return "tf32" if allowed else "ieee"
 
 
-def settings_for(kernel: str, strip: Tensor, small_squares: bool = False, **form: bool) -> Settings:
+def settings_for(kernel: str, strip: Tensor, channels: int, **form: int) -> Settings:
     wide = strip.dtype == torch.float32
     tile = pick(strip, f"strip {kernel} {'float32' if wide else '16-bit'}", CANDIDATES[kernel])
     # Hopper's products read shared memory. Other GPUs hold both sides in registers, so they take less.
     if tile.positions >= 64 and not wide and not is_hopper(strip.get_device()):
         tile = tile._replace(depth=tile.depth // 2)
-    return _fitted(tile, kernel, wide, _precision(strip.dtype), small_squares, **form)
+    return _fitted(tile, kernel, wide, _precision(strip.dtype), **form)
 
 
 @functools.cache
 def _fitted(
-    tile: Settings, kernel: str, wide: bool, precision: str, small_squares: bool, **form: Any
+    tile: Settings, kernel: str, wide: bool, precision: str, **form: Any
 ) -> Settings:
-    if small_squares:
-        tile = tile._replace(square=tile.square // 2, run=tile.run * 2)
     # float32 takes twice the room, and without tensor cores a thread holds whole rows of the operands.
     shrink = 1 if not wide else 2 if precision == "tf32" else 4
     if kernel == "normalise":  # it reads float32 whatever the strips are

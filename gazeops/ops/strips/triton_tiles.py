@@ -42,7 +42,7 @@ def in_matrix(side, position, channel, batch, height, channels):
 
 
 @triton.jit
-def _in_strip(position, wanted, channel, length, channels, CHANNELS_LAST: tl.constexpr):
+def in_strip(position, wanted, channel, length, channels, CHANNELS_LAST: tl.constexpr):
     """Offsets and a mask, with the axis that is contiguous in memory last: Triton's threads run along it."""
     if CHANNELS_LAST:
         offsets = position.to(tl.int64)[:, None] * channels + channel[None, :]
@@ -55,37 +55,24 @@ def _in_strip(position, wanted, channel, length, channels, CHANNELS_LAST: tl.con
 
 @triton.jit
 def load_strip(strip, position, wanted, channel, length, channels, CHANNELS_LAST: tl.constexpr):
-    offsets, mask = _in_strip(position, wanted, channel, length, channels, CHANNELS_LAST)
+    offsets, mask = in_strip(position, wanted, channel, length, channels, CHANNELS_LAST)
     tile = tl.load(strip + offsets, mask, other=0.0)
     return tile if CHANNELS_LAST else tl.trans(tile)
 
 
 @triton.jit
 def store_strip(strip, tile, position, wanted, channel, length, channels, CHANNELS_LAST: tl.constexpr):
-    offsets, mask = _in_strip(position, wanted, channel, length, channels, CHANNELS_LAST)
+    offsets, mask = in_strip(position, wanted, channel, length, channels, CHANNELS_LAST)
     tile = tile.to(strip.dtype.element_ty)
     tl.store(strip + offsets, tile if CHANNELS_LAST else tl.trans(tile), mask)
 
 
 @triton.jit
-def in_weight(target, source, inputs, outputs, S: tl.constexpr):
-    """The offsets of the first tap for [target, source] channels, the step to the next tap, and a mask."""
-    first = target.to(tl.int64)[:, None] * (3 * inputs)
-    mask = (target < outputs)[:, None] & (source < inputs)[None, :]
-    if S.weights_last:
-        return first + source[None, :], inputs, mask
-    else:
-        return first + 3 * source[None, :], 1, mask
-
-
-@triton.jit
-def load_taps(weight, target, source, inputs, outputs, dtype: tl.constexpr, S: tl.constexpr):
-    offsets, step, mask = in_weight(target, source, inputs, outputs, S)
-    return (
-        tl.load(weight + offsets, mask, other=0.0).to(dtype),
-        tl.load(weight + step + offsets, mask, other=0.0).to(dtype),
-        tl.load(weight + 2 * step + offsets, mask, other=0.0).to(dtype),
-    )
+def in_weight(target, source, tap, inputs, outputs, CHANNELS_LAST: tl.constexpr):
+    """The offsets of one tap for [target, source] channels, and a mask."""
+    within = tap * inputs + source if CHANNELS_LAST else 3 * source + tap
+    offsets = target.to(tl.int64)[:, None] * (3 * inputs) + within[None, :]
+    return offsets, (target < outputs)[:, None] & (source < inputs)[None, :]
 
 
 @triton.jit
@@ -105,22 +92,86 @@ def add_product(total, a, b, S: tl.constexpr):
 
 
 @triton.jit
-def with_neighbours(top, count, S: tl.constexpr):
-    """`S.positions - 2` positions from `top` on and one more at each end; which exist; which are not ends."""
-    slot = tl.arange(0, S.positions)
-    position = top - 1 + slot
-    exists = (position >= 0) & (position < count)
-    return position, exists, exists & (slot > 0) & (slot < S.positions - 1)
+def load_parts(partials, side, channel, count, row_count, channels, pitch, span, S: tl.constexpr):
+    """The first two sums that each part of a side has left, as [parts, channels], and the parts' sizes."""
+    part = tl.arange(0, S.parts)[:, None]
+    size = tl.maximum(tl.minimum(count - part * span, span), 0)
+    pointers = partials + (side * tl.cdiv(row_count, span) + part) * (pitch * channels) + channel[None, :]
+    mask = (size > 0) & (channel < channels)[None, :]
+    return tl.load(pointers, mask, other=0.0), tl.load(pointers + channels, mask, other=0.0), size
 
 
 @triton.jit
-def add_neighbours(before, centre, after, position, length, S: tl.constexpr):
-    """before[p - 1] + centre[p] + after[p + 1], inside each sample.
+def add_parts(program, partials, parts, size, S: tl.constexpr):
+    """Some columns of a [parts, size] matrix, and their sums."""
+    index = program.to(tl.int64) * S.flat + tl.arange(0, S.flat)
+    total = tl.full((S.stack, S.flat), 0, tl.float32)
+    for first in range(0, parts, S.stack):
+        part = first + tl.arange(0, S.stack)[:, None]
+        mask = (part < parts) & (index < size)[None, :]
+        total += tl.load(partials + part * size + index[None, :], mask, other=0.0)
+    return index, tl.sum(total, 0)
 
-    A convolution that shifts its three products, not its input, reads that input only once.
+
+@triton.jit
+def _load_tap(weight, tap, channel, summed, channels, depth, BACKWARD: tl.constexpr):
+    """[summed, channel] of a channels_last weight. Backward swaps its two sides, and its outer taps."""
+    if BACKWARD:
+        offsets, mask = in_weight(summed, channel, 2 - tap, channels, depth, True)
+        return tl.load(weight + offsets, mask, other=0.0)
+    else:
+        offsets, mask = in_weight(channel, summed, tap, depth, channels, True)
+        return tl.trans(tl.load(weight + offsets, mask, other=0.0))
+
+
+@triton.jit
+def convolve_tile(
+    strip, weight, top, channel, count, length, channels, depth,
+    CHANNELS_LAST: tl.constexpr, BACKWARD: tl.constexpr, S: tl.constexpr,
+):  # fmt: skip
+    """The convolution of a strip of `depth` channels from `top` on; its positions; which of them count.
+
+    The three products are shifted, not the strip, which is then read only once. The tile's ends are lost.
     """
-    slot = tl.broadcast_to(tl.arange(0, S.positions)[:, None], (S.positions, S.channels))
-    before = tl.gather(before, tl.maximum(slot - 1, 0), 0)
-    after = tl.gather(after, tl.minimum(slot + 1, S.positions - 1), 0)
-    place = (position % length)[:, None]
-    return tl.where(place > 0, before, 0.0) + centre + tl.where(place < length - 1, after, 0.0)
+    slot = tl.arange(0, S.positions)
+    position = top - S.halo + slot
+    exists, place = (position >= 0) & (position < count), position % length
+    before = tl.full((S.positions, S.channels), 0, tl.float32)
+    centre, after = before, before
+    for first in range(0, depth, S.depth):
+        summed = first + tl.arange(0, S.depth)
+        x = load_strip(strip, position, exists, summed, length, depth, CHANNELS_LAST)
+        tap0 = _load_tap(weight, 0, channel, summed, channels, depth, BACKWARD).to(x.dtype)
+        tap1 = _load_tap(weight, 1, channel, summed, channels, depth, BACKWARD).to(x.dtype)
+        tap2 = _load_tap(weight, 2, channel, summed, channels, depth, BACKWARD).to(x.dtype)
+        if S.halo:
+            before = add_product(before, x, tap0, S)
+            centre = add_product(centre, x, tap1, S)
+            after = add_product(after, x, tap2, S)
+        else:
+            x0 = load_strip(strip, position - 1, exists & (place > 0), summed, length, depth, CHANNELS_LAST)
+            x2 = load_strip(strip, position + 1, exists & (place < length - 1), summed, length, depth, CHANNELS_LAST)
+            centre = add_product(centre, x0, tap0, S)
+            centre = add_product(centre, x, tap1, S)
+            centre = add_product(centre, x2, tap2, S)
+    if S.halo:
+        slots = tl.broadcast_to(slot[:, None], (S.positions, S.channels))
+        before = tl.where(place[:, None] > 0, tl.gather(before, tl.maximum(slots - 1, 0), 0), 0.0)
+        after = tl.gather(after, tl.minimum(slots + 1, S.positions - 1), 0)
+        centre = before + centre + tl.where(place[:, None] < length - 1, after, 0.0)
+        exists = exists & (slot > 0) & (slot < S.positions - 1)
+    return centre, position, exists
+
+
+@triton.jit
+def reorder_part(program, weight1, weight2, reordered, inputs, outputs, S: tl.constexpr):
+    """Copies some of two NCHW weights to channels_last, which products can load in wide pieces."""
+    size = tl.cast(outputs, tl.int64) * inputs
+    side, pair = program % 2, (program // 2).to(tl.int64) * S.pairs + tl.arange(0, S.pairs)
+    weight = of_side(side, weight1, weight2) + 3 * pair
+    out = reordered + 3 * side * size + 2 * inputs * (pair // inputs) + pair
+    mask = pair < size
+    tap0, tap1, tap2 = tl.load(weight, mask), tl.load(weight + 1, mask), tl.load(weight + 2, mask)
+    tl.store(out, tap0, mask)
+    tl.store(out + inputs, tap1, mask)
+    tl.store(out + 2 * inputs, tap2, mask)
