@@ -133,7 +133,7 @@ def _norm_input_gradient(
         tl.store(tiles.of_side(side, dscale1, dscale2) + channel, moment, wanted)
         if S.mixes:
             part = tl.arange(0, S.parts)[:, None]
-            wanted &= side == 0
+            wanted = channel < tiles.of_side(side, outputs, 0)
             pointers = partials + (3 * part + 2) * outputs + channel[None, :]
             incoming = tl.load(pointers, (size > 0) & wanted[None, :], other=0.0)
             tl.store(dbias + channel, tl.sum(incoming, 0), wanted)

@@ -104,7 +104,7 @@ def normalise(
         position, count = top + tl.arange(0, S.positions), batch * length
         result = tl.full((S.positions, S.channels), 0, tl.float32)
         if S.mixes:
-            result += tl.load(bias + channel, (channel < outputs) & (side == 0), other=0.0).to(tl.float32)[None, :]
+            result += tl.load(bias + channel, channel < tiles.of_side(side, outputs, 0), other=0.0).to(tl.float32)[None, :]
         # Without the 1×1 convolution there is one turn, on the program's own channels.
         for first in range(0, outputs if S.mixes else 1, S.depth):
             source = first + tl.arange(0, S.depth) if S.mixes else channel

@@ -70,7 +70,8 @@ def relu_ungate(
     """
     program, source = tiles.split(tl.program_id(0), channels, S.sources)
     part, target = tiles.split(program, channels, S.square)
-    leads = tl.program_id(0) % tl.cdiv(channels, S.sources) == 0
+    # Of the programs that share these targets, the first stores what they all compute.
+    stored = tl.where(tl.program_id(0) % tl.cdiv(channels, S.sources) == 0, channels, 0)
     plane = _plane(height, width, S)
     mix_offsets, mix_mask = tiles.in_square(target, source, channels)
     if S.whole:
@@ -94,11 +95,12 @@ def relu_ungate(
             dhidden = tl.trans(tiles.add_product(None, tl.trans(weights), tl.trans(d), S)) if S.halo else tiles.add_product(None, d, weights, S)
             tiles.store_strip(passed, dhidden, pixel, exists, source, plane, channels, True)
         else:
-            tiles.store_strip(passed, d, pixel, exists & leads, target, plane, channels, True)
+            places, _ = tiles.in_strip(pixel, exists, target, plane, channels, True)
+            tl.store(passed + places, d, exists[:, None] & (target < stored)[None, :])
     sums = partials + part.to(tl.int64) * (channels + 1) * channels
     tl.store(sums + mix_offsets, tl.trans(total) if S.halo else total, mix_mask)
     bias_sums = sums + channels.to(tl.int64) * channels + target
-    tl.store(bias_sums, tl.sum(incoming, 0 if S.inputs_last else 1), (target < channels) & leads)
+    tl.store(bias_sums, tl.sum(incoming, 0 if S.inputs_last else 1), target < stored)
 
 
 @triton.jit(do_not_specialize=["pixels", "parts", "tiles_end"])
