@@ -1,6 +1,7 @@
 // The two loops behind every strip kernel. A warp takes a tile of a map and walks down it, with its columns'
 // operands and sums in registers. Packs run along the channels for channels_last, else along a row.
 #include <bit>
+#include <numeric>
 
 #include "core/pack.cuh"
 #include "strips/kernels.h"
@@ -320,6 +321,160 @@ __global__ void __launch_bounds__(kThreads)
   sums.strip_of<T>(outer)[place * sums.channels] = T(total * sums.scale);
 }
 
+// Small NCHW planes, whose rows are too short for 16-byte accesses. A block takes whole planes as one run of packs,
+// and keeps their strips in shared memory.
+constexpr int kPlaneThreads = 256, kPlanePacks = 2;
+constexpr int kSide = 64, kStripElements = 512;  // the longest side, and the most that a block has of one strip
+
+// Divides numbers under 2^12 by one up to kSide.
+struct Divisor {
+  unsigned factor;
+  explicit Divisor(unsigned by) : factor(ceil_div(1 << 19, by)) {}
+  __device__ __forceinline__ unsigned into(unsigned n) const { return n * factor >> 19; }
+};
+
+struct Planes {
+  unsigned shift;  // a block has 2^shift planes
+  Divisor width, height;
+};
+
+template <typename T>
+std::optional<Planes> as_planes(const Operands& o) {
+  const int64_t side = std::max(o.height, o.width), plane = o.height * o.width;
+  if (o.inner > 1 || side > kSide || knob("SP", o.width % Pack<T>::kSize != 0) == 0) return {};
+  const unsigned most = std::min(kPlaneThreads * kPlanePacks * Pack<T>::kSize / plane, kStripElements / side) >> knob("SG", 0);
+  const int64_t count = std::bit_floor(most);
+  if (!count || piece_bytes<T>(std::gcd(count, o.outer) * plane, {o.maps[0], o.maps[1], o.maps[2], o.out}) < 16) return {};
+  return Planes{unsigned(std::countr_zero<unsigned>(count)), Divisor(o.width), Divisor(o.height)};
+}
+
+// A block's planes. Elements, rows and columns are counted through all of them.
+template <typename T>
+struct Group {
+  static constexpr int kSize = Pack<T>::kSize;
+
+  const Operands& o;
+  const Planes& p;
+  const int64_t first;
+  const unsigned height, width, planes;
+
+  __device__ __forceinline__ Group(const Operands& operands, const Planes& planes)
+      : o(operands),
+        p(planes),
+        first(int64_t(blockIdx.x) << p.shift),
+        height(o.height),
+        width(o.width),
+        planes(min(o.outer - first, int64_t(1) << p.shift)) {}
+
+  __device__ __forceinline__ unsigned element(int k) const { return (k * kPlaneThreads + threadIdx.x) * kSize; }
+  __device__ __forceinline__ bool has(int k) const { return element(k) < planes * height * width; }
+  __device__ __forceinline__ int64_t offset(int k) const { return first * (height * width) + element(k); }
+  __device__ __forceinline__ unsigned row_of(unsigned element) const { return p.width.into(element); }
+
+  __device__ __forceinline__ unsigned col_of(unsigned element) const {
+    return element - (row_of(element) - p.height.into(row_of(element))) * width;
+  }
+
+  __device__ __forceinline__ Share<T> share() const { return Share<T>(kSize, 16, 1, 0, 0); }
+
+  template <int Maps>
+  __device__ __forceinline__ void load_maps(Pack<T> (&maps)[kPlanePacks][3]) const {
+#pragma unroll
+    for (int k = 0; k < kPlanePacks; ++k) {
+#pragma unroll
+      for (int m = 0; m < Maps; ++m) maps[k][m] = share().load(static_cast<const T*>(o.maps[m]) + offset(k), has(k));
+    }
+  }
+
+  // Into shared memory; zeros if there is no such strip. All loads come first, so that they overlap.
+  template <int Strips>
+  __device__ __forceinline__ void stage(T (&staged)[2][kStripElements][Strips], const void* const (&strips)[2][Strips]) const {
+    constexpr int kTurns = kStripElements / kPlaneThreads;
+    T values[2][kTurns][Strips] = {};
+#pragma unroll
+    for (int turn = 0; turn < 2 * kTurns * Strips; ++turn) {
+      const int side = turn % 2, k = turn / 2 % kTurns, n = turn / 2 / kTurns;
+      const unsigned length = side ? width : height, place = k * kPlaneThreads + threadIdx.x;
+      const T* strip = static_cast<const T*>(strips[side][n]);
+      if (strip && place < planes * length) values[side][k][n] = strip[first * length + place];
+    }
+#pragma unroll
+    for (int turn = 0; turn < 2 * kTurns * Strips; ++turn) {
+      const int side = turn % 2, k = turn / 2 % kTurns, n = turn / 2 / kTurns;
+      staged[side][k * kPlaneThreads + threadIdx.x][n] = values[side][k][n];
+    }
+    __syncthreads();
+  }
+};
+
+template <typename Formula, typename T>
+__global__ void __launch_bounds__(kPlaneThreads) spread_planes(const Operands o, const Planes p) {
+  const Group<T> g(o, p);
+  Pack<T> maps[kPlanePacks][3];
+  g.template load_maps<Formula::kMaps>(maps);
+  struct alignas(2 * sizeof(T)) Pair {
+    T strip, grad;
+  };
+  __shared__ Pair strips[2][kStripElements];
+  g.stage(reinterpret_cast<T(&)[2][kStripElements][2]>(strips), {{o.rows, o.row_grad}, {o.cols, o.col_grad}});
+#pragma unroll
+  for (int k = 0; k < kPlanePacks; ++k) {
+    if (!g.has(k)) break;
+    float values[g.kSize];
+#pragma unroll
+    for (int i = 0; i < g.kSize; ++i) {
+      const Pair row = strips[0][g.row_of(g.element(k) + i)], col = strips[1][g.col_of(g.element(k) + i)];
+      values[i] = evaluate<Formula>(maps[k], i, float(row.strip), float(col.strip), o.skip) +
+                  float(row.grad) * o.row_scale + float(col.grad) * o.col_scale;
+    }
+    g.share().store(static_cast<T*>(o.out) + g.offset(k), values);
+  }
+}
+
+// The terms go through shared memory, from where a thread adds up a row or a column.
+template <typename Formula, typename T>
+__global__ void __launch_bounds__(kPlaneThreads)
+    reduce_planes(const Operands o, const Planes p, const Sums row_out, const Sums col_out) {
+  const Group<T> g(o, p);
+  Pack<T> maps[kPlanePacks][3];
+  g.template load_maps<Formula::kMaps>(maps);
+  __shared__ T strips[2][kStripElements][1];
+  if (Formula::kStrips) g.stage(strips, {{o.rows}, {o.cols}});
+  constexpr int kLast = std::is_same_v<Formula, strips::ProductGateGradient>;  // the others' two terms are equal
+  __shared__ Pack<float> packed[kLast + 1][kPlaneThreads * kPlanePacks * g.kSize / 4];
+  const auto terms = [&](int side) { return reinterpret_cast<float*>(packed[side]); };
+#pragma unroll
+  for (int k = 0; k < kPlanePacks; ++k) {
+    if (!g.has(k)) break;
+    float values[2][g.kSize];
+#pragma unroll
+    for (int i = 0; i < g.kSize; ++i) {
+      const float row = Formula::kStrips ? float(strips[0][g.row_of(g.element(k) + i)][0]) : 0;
+      const float col = Formula::kStrips ? float(strips[1][g.col_of(g.element(k) + i)][0]) : 0;
+      const auto both = evaluate<Formula>(maps[k], i, row, col);
+      values[0][i] = both.row, values[1][i] = both.col;
+    }
+#pragma unroll
+    for (int side = 0; side <= kLast; ++side) g.share().store_floats(terms(side) + g.element(k), values[side]);
+  }
+  __syncthreads();
+  // Neighbouring threads take neighbouring planes, for strips that have their channels innermost.
+  for (unsigned line = threadIdx.x; line < (g.height + g.width) << p.shift; line += kPlaneThreads) {
+    const unsigned plane = line & ((1 << p.shift) - 1), place = line >> p.shift;
+    if (plane >= g.planes) continue;
+    const bool is_row = place < g.height;
+    const unsigned own = is_row ? place : place - g.height, step = is_row ? 1 : g.width;
+    const unsigned length = is_row ? g.width : g.height;
+    const float* term = terms(is_row ? 0 : kLast) + plane * g.height * g.width + own * (is_row ? g.width : 1);
+    float even = 0, odd = 0;
+#pragma unroll 4
+    for (unsigned n = length / 2; n; --n, term += 2 * step) even += term[0], odd += term[step];
+    if (length % 2) even += *term;
+    const Sums out = is_row ? row_out : col_out;
+    out.strip_of<T>(g.first + plane)[own * out.channels] = T((even + odd) * out.scale);
+  }
+}
+
 int variant(const Operands& o, const Tiling& t) { return 2 * (o.inner > 1) + (t.bytes == 16); }
 
 template <bool Transposes>
@@ -327,6 +482,9 @@ struct Device {
   template <typename Formula>
   static void spread(const Operands& o, const Tensor& out) {
     dispatch(out.scalar_type(), [&]<typename T>(T) {
+      if (const auto p = as_planes<T>(o)) {
+        return launch(out, spread_planes<Formula, T>, ceil_div(o.outer, 1 << p->shift), kPlaneThreads, o, *p);
+      }
       const Tiling t = tile<T>(o, out, false);
       const std::array kernels = {spread_tiles<Formula, T, false, false>, spread_tiles<Formula, T, false, true>,
                                      spread_tiles<Formula, T, true, false>, spread_tiles<Formula, T, true, true>};
@@ -341,6 +499,9 @@ struct Device {
       const unsigned channels = Transposes ? like.size(1) : 1;
       Sums rows = {o.row_out, nullptr, o.inner > 1 ? t.spans : t.chunks, o.height * o.inner, o.row_scale, channels};
       Sums cols = {o.col_out, nullptr, t.stacks, o.width * o.inner, o.col_scale, channels};
+      if (const auto p = as_planes<T>(o)) {
+        return launch(like, reduce_planes<Formula, T>, ceil_div(o.outer, 1 << p->shift), kPlaneThreads, o, *p, rows, cols);
+      }
       const auto unfinished = [&](const Sums& sums) { return sums.parts > 1 ? o.outer * sums.size : 0; };
       const int64_t elements = unfinished(rows) + unfinished(cols), col_floats = unfinished(cols) * cols.parts;
       std::optional<Tensor> memory;

@@ -92,6 +92,7 @@ def unmix(
     eps, batch, height, width, outputs, span, mix_span, mix_programs, S: tl.constexpr,
 ):  # fmt: skip
     """Backward through the 1×1 convolution, up to the sums that the norms' backward waits for."""
+    tiles.start(S)
     program = tl.program_id(0)
     norm_programs = tl.num_programs(0) - mix_programs
     if program < norm_programs:
@@ -146,6 +147,7 @@ def unnormalise(
     eps, batch, height, width, inputs, outputs, span, mix_parts, norms_end, mix_end, S: tl.constexpr,
 ):  # fmt: skip
     """Backward through the norms. Later programs finish `dmix`, and reorder NCHW weights for `unconvolve`."""
+    tiles.start(S)
     program = tl.program_id(0)
     if program < norms_end:
         _norm_input_gradient(
@@ -190,6 +192,7 @@ def unconvolve(
     batch, height, width, inputs, outputs, weights_end, S: tl.constexpr,
 ):  # fmt: skip
     """Backward through the convolutions, whose weights come in channels_last."""
+    tiles.start(S)
     program = tl.program_id(0)
     if program < weights_end:
         _weight_gradient(

@@ -20,6 +20,7 @@ def convolve(
     batch, height, width, inputs, outputs, span, S: tl.constexpr,
 ):  # fmt: skip
     """A program convolves a part for a tile of channels. `partials` is [parts, (mean, squares), outputs]."""
+    tiles.start(S)
     part, channel = tiles.split(tl.program_id(0), outputs, S.channels)
     side, start = tiles.locate(part, span, batch, height)
     strip, weight = tiles.of_side(side, rows, cols), tiles.of_side(side, weight1, weight2)
@@ -73,6 +74,7 @@ def normalise(
 
     Every program adds up the parts' statistics for itself, which is quicker than a launch to do it once.
     """
+    tiles.start(S)
     program, recorders = tl.program_id(0), 2 * tl.cdiv(outputs, S.depth)
     if program < recorders:
         side, own = tiles.split(program, outputs, S.depth)

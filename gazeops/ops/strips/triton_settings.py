@@ -29,6 +29,7 @@ class Settings(NamedTuple):
     stack: int = 16
     pairs: int = 512  # of channels, whose taps a program reorders
     halo: int = 1
+    early: int = 0
     fill: int = 132
     warps: int = 4
     stages: int = 3

@@ -175,3 +175,11 @@ def reorder_part(program, weight1, weight2, reordered, inputs, outputs, S: tl.co
     tl.store(out, tap0, mask)
     tl.store(out + inputs, tap1, mask)
     tl.store(out + 2 * inputs, tap2, mask)
+
+
+@triton.jit
+def start(S: tl.constexpr):
+    if S.early:
+        tl.extra.cuda.gdc_wait()
+        if S.early == 2:
+            tl.extra.cuda.gdc_launch_dependents()
