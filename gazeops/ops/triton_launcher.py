@@ -58,7 +58,6 @@ def launch(
             return
         grid = (programs, 1, 1)
         options = {"num_warps": settings.warps, "num_stages": settings.stages, "maxnreg": settings.registers}
-        if getattr(settings, "early", 0): options["launch_pdl"] = True
         compiled = kernel[grid](*tensors, *numbers, settings, **options, enable_fp_fusion=True)
         if compiled is not None:  # the interpreter compiles nothing
             if len(_plans) >= _MAX_PLANS:

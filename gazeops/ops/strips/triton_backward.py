@@ -92,7 +92,6 @@ def unmix(
     eps, batch, height, width, outputs, span, mix_span, mix_programs, S: tl.constexpr,
 ):  # fmt: skip
     """Backward through the 1×1 convolution, up to the sums that the norms' backward waits for."""
-    tiles.start(S)
     program = tl.program_id(0)
     norm_programs = tl.num_programs(0) - mix_programs
     if program < norm_programs:
@@ -147,7 +146,6 @@ def unnormalise(
     eps, batch, height, width, inputs, outputs, span, mix_parts, norms_end, mix_end, S: tl.constexpr,
 ):  # fmt: skip
     """Backward through the norms. Later programs finish `dmix`, and reorder NCHW weights for `unconvolve`."""
-    tiles.start(S)
     program = tl.program_id(0)
     if program < norms_end:
         _norm_input_gradient(
@@ -192,7 +190,6 @@ def unconvolve(
     batch, height, width, inputs, outputs, weights_end, S: tl.constexpr,
 ):  # fmt: skip
     """Backward through the convolutions, whose weights come in channels_last."""
-    tiles.start(S)
     program = tl.program_id(0)
     if program < weights_end:
         _weight_gradient(
@@ -200,7 +197,7 @@ def unconvolve(
         )
     else:
         tile, channel = tiles.split(program - weights_end, inputs, S.channels)
-        side, top = tiles.locate(tile, S.positions - 2 * S.halo, batch, height)
+        side, top = tiles.locate(tile, S.positions - 2, batch, height)
         weight, length = tiles.of_side(side, weight1, weight2), tiles.of_side(side, height, width)
         dy = dconvolved + (side * batch * height).to(tl.int64) * outputs
         result, position, owned = tiles.convolve_tile(

@@ -20,7 +20,6 @@ def convolve(
     batch, height, width, inputs, outputs, span, S: tl.constexpr,
 ):  # fmt: skip
     """A program convolves a part for a tile of channels. `partials` is [parts, (mean, squares), outputs]."""
-    tiles.start(S)
     part, channel = tiles.split(tl.program_id(0), outputs, S.channels)
     side, start = tiles.locate(part, span, batch, height)
     strip, weight = tiles.of_side(side, rows, cols), tiles.of_side(side, weight1, weight2)
@@ -28,14 +27,14 @@ def convolve(
     end = tl.minimum(start + span, batch * length)
     mean = tl.full((S.channels,), 0, tl.float32)
     squares = mean  # of the distances from the mean; plain sums of squares would cancel
-    for top in range(start, end, S.positions - 2 * S.halo):
+    for top in range(start, end, S.positions - 2):
         y, position, owned = tiles.convolve_tile(
             strip, weight, top, channel, batch * length, length, outputs, inputs, S.inputs_last, False, S
         )
         mask = owned[:, None] & (channel < outputs)[None, :]
         tl.store(convolved + tiles.in_matrix(side, position, channel, batch, height, outputs), y, mask)
         if S.live:
-            count = tl.minimum(end - top, S.positions - 2 * S.halo).to(tl.float32)
+            count = tl.minimum(end - top, S.positions - 2).to(tl.float32)
             own_mean = tl.div_rn(tl.sum(tl.where(mask, y, 0.0), 0), count)
             distance = tl.where(mask, y - own_mean[None, :], 0.0)
             seen, gap = tl.cast(top - start, tl.float32), own_mean - mean
@@ -74,7 +73,6 @@ def normalise(
 
     Every program adds up the parts' statistics for itself, which is quicker than a launch to do it once.
     """
-    tiles.start(S)
     program, recorders = tl.program_id(0), 2 * tl.cdiv(outputs, S.depth)
     if program < recorders:
         side, own = tiles.split(program, outputs, S.depth)

@@ -15,7 +15,6 @@ from gazeops.ops.triton_launcher import ceil_div, launch
 # Parts of a side times channels. Every program of the next launch adds these partial sums up, so their number
 # must not grow with the batch.
 MAX_PARTIAL_SUMS = 4096
-MULTIPROCESSORS = 132  # an H100's; a number of its own for each GPU would change the order of the sums
 
 
 class Sizes(NamedTuple):
@@ -119,7 +118,7 @@ def strip_branches(
     s = settings_for("convolve", rows, outputs, live=live, inputs_last=inputs_last)
     outputs_last = _channels_last(row_out, col_out)
     last = settings_for("normalise", rows, outputs, live=live, mixes=mix is not None, outputs_last=outputs_last)
-    span = sizes.span(s.positions - 2 * s.halo, _most_parts(outputs, last))
+    span = sizes.span(s.positions - 2, _most_parts(outputs, last))
     partials = statistics.new_empty(sizes.parts(span), 2, outputs) if live else statistics
     tensors = rows, cols, weight1, weight2, convolved, partials
     programs = sizes.parts(span) * ceil_div(outputs, s.channels)
@@ -161,7 +160,7 @@ def strip_branches_backward(
     second = settings_for("unnormalise", rows, outputs, live=live, mixes=mixes, weights_last=weights_last)
     span = sizes.span(s.positions, _most_parts(outputs, second))
     squares = ceil_div(outputs, s.square) ** 2
-    mix_span = sizes.span(s.run, ceil_div(s.fill, 2 * squares))
+    mix_span = sizes.span(s.run, max(s.fill // (2 * squares), 1))
     mix_parts = 0 if dmix is None else sizes.parts(mix_span)
     partials = statistics.new_empty(sizes.parts(span), 3, outputs)
     mix_partials = statistics.new_empty(mix_parts, outputs, outputs) if mix_parts else statistics
@@ -193,7 +192,7 @@ def strip_branches_backward(
     weights = (weight1, weight2) if weights_last else reordered
     launch(
         triton_backward.unconvolve,
-        weights_end + sizes.parts(s.positions - 2 * s.halo) * ceil_div(inputs, s.channels),
+        weights_end + sizes.parts(s.positions - 2) * ceil_div(inputs, s.channels),
         (rows, cols, *weights, dconvolved, drows, dcols, *_or(scale1, dweight1, dweight2)),
         (*sizes, inputs, outputs, weights_end),
         s,

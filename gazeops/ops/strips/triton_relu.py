@@ -76,7 +76,7 @@ def relu_ungate(
     mix_offsets, mix_mask = tiles.in_square(target, source, channels)
     if S.whole:
         weights = tl.load(mix + mix_offsets, mix_mask, other=0.0).to(x.dtype.element_ty)
-    total = tl.full((S.sources, S.square) if S.halo else (S.square, S.sources), 0, tl.float32)
+    total = tl.full((S.square, S.sources), 0, tl.float32)
     incoming = tl.full((S.run, S.square) if S.inputs_last else (S.square, S.run), 0, tl.float32)
     for turn in range(tl.cdiv(tl.minimum(span, batch * plane - part * span), S.run)):
         pixel = (part * (span // S.run) + turn) * S.run + tl.arange(0, S.run)
@@ -85,20 +85,18 @@ def relu_ungate(
         g, gated = tl.load(grad + offsets, mask, other=0.0), tl.load(x + offsets, mask, other=0.0)
         gate = _sigmoid(tl.load(logits + offsets, mask, other=0.0))
         hidden = _hidden(rows, cols, pixel, exists, source, plane, width, channels)
-        exact = g.to(tl.float32) * gated.to(tl.float32) * (gate * (1 - gate))
-        if not S.halo:
-            exact = _once(exact)
+        exact = _once(g.to(tl.float32) * gated.to(tl.float32) * (gate * (1 - gate)))
         incoming += exact
         d = exact.to(g.dtype) if S.inputs_last else tl.trans(exact.to(g.dtype))
-        total = tiles.add_product(total, tl.trans(hidden), d, S) if S.halo else tiles.add_product(total, tl.trans(d), hidden, S)
+        total = tiles.add_product(total, tl.trans(d), hidden, S)
         if S.whole:
-            dhidden = tl.trans(tiles.add_product(None, tl.trans(weights), tl.trans(d), S)) if S.halo else tiles.add_product(None, d, weights, S)
+            dhidden = tiles.add_product(None, d, weights, S)
             tiles.store_strip(passed, dhidden, pixel, exists, source, plane, channels, True)
         else:
             places, _ = tiles.in_strip(pixel, exists, target, plane, channels, True)
             tl.store(passed + places, d, exists[:, None] & (target < stored)[None, :])
     sums = partials + part.to(tl.int64) * (channels + 1) * channels
-    tl.store(sums + mix_offsets, tl.trans(total) if S.halo else total, mix_mask)
+    tl.store(sums + mix_offsets, total, mix_mask)
     bias_sums = sums + channels.to(tl.int64) * channels + target
     tl.store(bias_sums, tl.sum(incoming, 0 if S.inputs_last else 1), target < stored)
 

@@ -1,7 +1,7 @@
-"""The tiles of the strip branches' kernels.
+"""The tiles of the strip layers' Triton kernels.
 
-The products are small, under 1 GFLOP in the models, so time goes into waiting for memory. The tiles are
-therefore small enough to give every multiprocessor work, and take the sum in few, deep steps.
+The branches' products are small, under 1 GFLOP in the models, so time goes into waiting for memory. The tiles
+are therefore small enough to give every multiprocessor work, and take the sum in few, deep steps.
 """
 
 import functools
@@ -16,21 +16,19 @@ from gazeops.select.launches import pick
 
 class Settings(NamedTuple):
     # A program's tile is [positions, channels], and it sums over `depth` channels at a time.
-    positions: int
-    channels: int
-    depth: int
+    positions: int = 32
+    channels: int = 32
+    depth: int = 64
     # A tile of a weight's gradient is [square, sources], and it sums over `run` positions at a time.
     square: int = 32
     sources: int = 32
     run: int = 64
+    fill: int = 132  # programs that share the positions of a 1×1 convolution's gradient
     parts: int = 32  # the most parts of a side, whose sums a program loads at once
     # A program adds up `flat` elements of a 1×1 convolution's gradient, `stack` parts at a time.
-    flat: int = 256
-    stack: int = 16
-    pairs: int = 512  # of channels, whose taps a program reorders
-    halo: int = 1
-    early: int = 0
-    fill: int = 132
+    flat: int = 128
+    stack: int = 32
+    pairs: int = 1024  # of channels, whose taps a program reorders
     warps: int = 4
     stages: int = 3
     registers: int | None = 255  # left to itself, ptxas spills a few to stay under a round number
@@ -46,17 +44,20 @@ class Settings(NamedTuple):
     weights_last: bool = False
 
 
-# For 16-bit strips.
-CANDIDATES = {
-    "reorder": {"a": Settings(0, 0, 0)},
-    "convolve": {"64x16": Settings(64, 16, 64)},
-    "normalise": {"32x32": Settings(32, 32, 64)},
-    "unmix": {"32x32": Settings(64, 32, 64)},
-    "unnormalise": {"32x32": Settings(32, 32, 64)},
-    "unconvolve": {"64x32": Settings(64, 32, 64)},
-    "relu_gate": {"a": Settings(64, 64, 64)},
-    "relu_ungate": {"a": Settings(0, 0, 0, 64, 64, 32, fill=264)},
-    "relu_unmix": {"a": Settings(128, 64, 64)},
+# For 16-bit strips on Hopper. Each candidate is the default up to its number of channels.
+CANDIDATES: dict[str, dict[int | None, Settings]] = {
+    "reorder": {None: Settings(pairs=512)},
+    "convolve": {None: Settings(64, 32, stages=4)},
+    "normalise": {128: Settings(32, 64, warps=8), None: Settings(32, 64, 128, parts=8, warps=8)},
+    "unmix": {128: Settings(64, 32), None: Settings(64, 32, 128, square=64)},
+    "unnormalise": {128: Settings(), None: Settings(parts=8, flat=1024, stack=4)},
+    "unconvolve": {128: Settings(64, 32, run=256), None: Settings(64, 32, square=64, sources=128)},
+    "relu_gate": {64: Settings(64, 64), None: Settings(128, 128, warps=8)},
+    "relu_ungate": {
+        64: Settings(square=64, sources=64, fill=264),
+        None: Settings(square=128, sources=128, run=32, warps=8, stages=4),
+    },
+    "relu_unmix": {128: Settings(flat=64, stack=64), None: Settings(128, 128, flat=1024, stack=8, warps=8)},
 }
 
 
@@ -69,19 +70,29 @@ def _precision(dtype: torch.dtype) -> str:
 
 def settings_for(kernel: str, strip: Tensor, channels: int, **form: int) -> Settings:
     wide = strip.dtype == torch.float32
-    tile = pick(strip, f"strip {kernel} {'float32' if wide else '16-bit'}", CANDIDATES[kernel])
-    # Hopper's products read shared memory. Other GPUs hold both sides in registers, so they take less.
-    if tile.positions >= 64 and not wide and not is_hopper(strip.get_device()):
-        tile = tile._replace(depth=tile.depth // 2)
-    return _fitted(tile, kernel, wide, _precision(strip.dtype), **form)
+    tile = pick(strip, *_offer(kernel, wide, channels))
+    return _fitted(tile, wide, is_hopper(strip.get_device()), _precision(strip.dtype), **form)
 
 
 @functools.cache
-def _fitted(
-    tile: Settings, kernel: str, wide: bool, precision: str, **form: Any
-) -> Settings:
+def _offer(kernel: str, wide: bool, channels: int) -> tuple[str, dict[str, Settings]]:
+    """The launch's name, and its candidates with the default first."""
+    tiles = CANDIDATES[kernel]
+    default = next(most for most in tiles if most is None or channels <= most)
+    offered = {f"for up to {most} channels" if most else "general": tiles[most] for most in (default, *tiles)}
+    size = f" to {default} channels" if default else ""
+    return f"strip {kernel} {'float32' if wide else '16-bit'}{size}", offered
+
+
+@functools.cache
+def _fitted(tile: Settings, wide: bool, hopper: bool, precision: str, **form: Any) -> Settings:
     # float32 takes twice the room, and without tensor cores a thread holds whole rows of the operands.
-    shrink = 1 if not wide else 2 if precision == "tf32" else 4
-    if kernel == "normalise":  # it reads float32 whatever the strips are
-        shrink = max(shrink // 2, 1)
-    return tile._replace(depth=tile.depth // shrink, run=tile.run // shrink, precision=precision, **form)
+    # Hopper's products read shared memory. Other GPUs have less of it, and hold both sides in registers.
+    shrink = (2 if precision == "tf32" else 4) if wide else 1 if hopper else 2
+    return tile._replace(
+        depth=tile.depth // shrink,
+        run=tile.run // shrink,
+        stages=tile.stages if hopper else min(tile.stages, 3),
+        precision=precision,
+        **form,
+    )

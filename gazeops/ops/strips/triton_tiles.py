@@ -134,7 +134,7 @@ def convolve_tile(
     The three products are shifted, not the strip, which is then read only once. The tile's ends are lost.
     """
     slot = tl.arange(0, S.positions)
-    position = top - S.halo + slot
+    position = top - 1 + slot
     exists, place = (position >= 0) & (position < count), position % length
     before = tl.full((S.positions, S.channels), 0, tl.float32)
     centre, after = before, before
@@ -144,23 +144,14 @@ def convolve_tile(
         tap0 = _load_tap(weight, 0, channel, summed, channels, depth, BACKWARD).to(x.dtype)
         tap1 = _load_tap(weight, 1, channel, summed, channels, depth, BACKWARD).to(x.dtype)
         tap2 = _load_tap(weight, 2, channel, summed, channels, depth, BACKWARD).to(x.dtype)
-        if S.halo:
-            before = add_product(before, x, tap0, S)
-            centre = add_product(centre, x, tap1, S)
-            after = add_product(after, x, tap2, S)
-        else:
-            x0 = load_strip(strip, position - 1, exists & (place > 0), summed, length, depth, CHANNELS_LAST)
-            x2 = load_strip(strip, position + 1, exists & (place < length - 1), summed, length, depth, CHANNELS_LAST)
-            centre = add_product(centre, x0, tap0, S)
-            centre = add_product(centre, x, tap1, S)
-            centre = add_product(centre, x2, tap2, S)
-    if S.halo:
-        slots = tl.broadcast_to(slot[:, None], (S.positions, S.channels))
-        before = tl.where(place[:, None] > 0, tl.gather(before, tl.maximum(slots - 1, 0), 0), 0.0)
-        after = tl.gather(after, tl.minimum(slots + 1, S.positions - 1), 0)
-        centre = before + centre + tl.where(place[:, None] < length - 1, after, 0.0)
-        exists = exists & (slot > 0) & (slot < S.positions - 1)
-    return centre, position, exists
+        before = add_product(before, x, tap0, S)
+        centre = add_product(centre, x, tap1, S)
+        after = add_product(after, x, tap2, S)
+    slots = tl.broadcast_to(slot[:, None], (S.positions, S.channels))
+    before = tl.where(place[:, None] > 0, tl.gather(before, tl.maximum(slots - 1, 0), 0), 0.0)
+    after = tl.gather(after, tl.minimum(slots + 1, S.positions - 1), 0)
+    result = before + centre + tl.where(place[:, None] < length - 1, after, 0.0)
+    return result, position, exists & (slot > 0) & (slot < S.positions - 1)
 
 
 @triton.jit
@@ -175,11 +166,3 @@ def reorder_part(program, weight1, weight2, reordered, inputs, outputs, S: tl.co
     tl.store(out, tap0, mask)
     tl.store(out + inputs, tap1, mask)
     tl.store(out + 2 * inputs, tap2, mask)
-
-
-@triton.jit
-def start(S: tl.constexpr):
-    if S.early:
-        tl.extra.cuda.gdc_wait()
-        if S.early == 2:
-            tl.extra.cuda.gdc_launch_dependents()
