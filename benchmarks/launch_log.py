@@ -13,20 +13,19 @@ from gazeops.benchmarks.absent_gpu import Launch, compiling_for, tensors_in
 
 HOPPER = 90
 
-# What one call of a CUDA C++ entry point starts: a reduction makes partial sums, then adds them up.
-CUDA_LAUNCHES = {
-    "strip_pool": 2,
-    "strip_pool_channels_last": 2,
-    "strip_gate": 1,
-    "strip_gate_backward": 2,
-    "strip_gate_backward_channels_last": 2,
-}
+_STRIP_SUMS = {"strip_pool", "strip_gate_backward"}
+_WIDEST_FOR_A_WARP = 64  # pixels of a 16-bit channels_last map
 
 
 class Call(NamedTuple):
     name: str
     tensors: list[Tensor]
     after: int  # this many Triton launches
+
+    def cuda_launches(self) -> int:
+        """One, but rows that are summed in parts take a second. Very tall maps do too, and are not counted."""
+        first = self.tensors[0]
+        return 1 + (self.name in _STRIP_SUMS and first.stride(1) == 1 and first.shape[3] > _WIDEST_FOR_A_WARP)
 
 
 class LaunchLog(TorchDispatchMode):
@@ -53,7 +52,7 @@ class LaunchLog(TorchDispatchMode):
         return result
 
     def launches(self) -> int:
-        return len(self.triton) + sum(CUDA_LAUNCHES[call.name] for call in self.cuda) + len(self.pytorch)
+        return len(self.triton) + sum(call.cuda_launches() for call in self.cuda) + len(self.pytorch)
 
     def tensors(self) -> list[list[Tensor]]:
         """Of each call, with Triton's in their place among the others."""

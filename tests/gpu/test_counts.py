@@ -1,5 +1,6 @@
 """What can be counted about the GPU kernels stays at its target, and the counting itself is right."""
 
+import itertools
 import json
 import subprocess
 from pathlib import Path
@@ -32,8 +33,10 @@ def report(tmp_path_factory):
     return json.loads(path.read_text())
 
 
-def test_the_strip_layer_takes_ten_launches(report):
-    assert max(row["launches"] for row in report["strip_layer"]) <= 10
+def test_the_strip_layers_launches(report):
+    for row in report["strip_layer"]:
+        expected = 10 if row["layout"] == "NCHW" else 11 if row["shape"][3] > 64 else 9
+        assert (row["launches"], row["of_pytorch"]) == (expected, 0), row
 
 
 def criss_cross(report, layout):
@@ -76,11 +79,12 @@ def test_the_cuda_entry_points_start_as_many_kernels_as_are_counted(tmp_path):
     )
     kernels = process.HostKernels(extension.build.__file__, library)
     expected = 0
-    for layout, memory_format in counts.LAYOUTS.items():
-        log = counts.strip_layer_step((16, 512, 14, 14), layout)
+    shapes = [(16, 512, 14, 14), (16, 64, 8, 64), (16, 64, 8, 65)]
+    for shape, (layout, memory_format) in itertools.product(shapes, counts.LAYOUTS.items()):
+        log = counts.strip_layer_step(shape, layout)
         expected += log.launches() - len(log.triton)
-        layer = gazeops.nn.StripPoolGate(512).to(memory_format=memory_format)
-        x = torch.zeros(16, 512, 14, 14).bfloat16().to(memory_format=memory_format).requires_grad_()
+        layer = gazeops.nn.StripPoolGate(shape[1]).to(memory_format=memory_format)
+        x = torch.zeros(shape).bfloat16().to(memory_format=memory_format).requires_grad_()
         with compiling_for(90, kernels):
             out = layer(x)
             out.backward(torch.zeros_like(out))

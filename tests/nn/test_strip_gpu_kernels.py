@@ -11,6 +11,7 @@ from gazeops.ops import kernels
 from gazeops.ops.strips import branches
 from gazeops.select import trial
 from gazeops.select.calls import Call
+from gazeops.select.launches import choosing
 from tests.nn.strip_layers import FORMATS, assert_accurate_layer, each_pair_of_formats, make, outcome
 from tests.ops import cuda_host_target
 from tests.ops.triton_target import interpreted
@@ -60,7 +61,9 @@ class Names(list):
 @each_pair_of_formats
 @each_mode
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_layer_takes_ten_launches_at_most(memory_format, weight_format, training, dtype, triton_launches):
+def test_the_layer_takes_ten_launches_at_most_on_a_small_map(
+    memory_format, weight_format, training, dtype, triton_launches
+):
     layer, x = make("gate", (3, 48, 23, 5), memory_format, weight_format=weight_format)
     with as_on_a_gpu():
         before = kernels.compiled().launches
@@ -143,6 +146,7 @@ def test_the_relu_forms_trial_is_not_failed_by_the_corner():
     assert verdict.outcome == "right", verdict
 
 
+@pytest.mark.parametrize("candidate", [0, -1])
 @pytest.mark.parametrize(
     ("size", "dtype"),
     [
@@ -153,9 +157,10 @@ def test_the_relu_forms_trial_is_not_failed_by_the_corner():
     ],
     ids=str,
 )
-def test_awkward_sizes(size, dtype):
+def test_awkward_sizes_under_each_candidate(size, dtype, candidate):
     layer, x = make("gate", size, NHWC)
-    assert_accurate_layer(layer, x.to(dtype))
+    with choosing(lambda launch, names: names[candidate]):
+        assert_accurate_layer(layer, x.to(dtype))
 
 
 @pytest.mark.parametrize("most_parts", [3, 64])
@@ -204,13 +209,26 @@ def test_branches_that_change_the_number_of_channels(kind):
             layer(x[:, :16])
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [("gate", None), ("relu", None), ("relu", torch.float16)], ids=str)
+def test_the_relu_form_with_a_bottleneck():
+    layer, x = make("relu", (2, 48, 5, 7))
+    for conv in (layer.conv1, layer.conv2):
+        conv.weight, conv.in_channels = torch.nn.Parameter(conv.weight[:, :16].clone()), 16
+    layer.conv3 = torch.nn.Conv2d(48, 16, 1)
+    with as_on_a_gpu():
+        assert_accurate_layer(off_the_corner(layer), x[:, :16].half())
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("gate", None), ("relu", None), ("relu", torch.float16)], ids=str
+)
 def test_raw_ops_check_every_tensor(kind, dtype):
     calls = []
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, arguments=(), options=None):
-            if op.name().startswith(("gazeops::strip_layer", "gazeops::strip_relu_layer", "gazeops::strip_branches")):
+            if op.name().startswith(
+                ("gazeops::strip_layer", "gazeops::strip_relu_layer", "gazeops::strip_branches")
+            ):
                 calls.append((op, arguments))
             return op(*arguments, **(options or {}))
 

@@ -243,7 +243,10 @@ class _ReluLayer(_Layer):
     schema = f"strip_relu_layer(Tensor x, {_LIVE}, Tensor mix, Tensor bias, float eps) -> {_tensors(8)}"
     kept_outputs = (1, 2, 3, 4, 5, 6, 7)
 
-    def unsupported(self, x: Tensor, *_: Any) -> str | None:
+    def unsupported(self, x: Tensor, *rest: Any) -> str | None:
+        *_, mix, _bias, _eps = rest
+        if mix.shape[1] != x.shape[1]:
+            return "the branches must keep the number of channels"
         if not on_gpu(x) or x.dtype == torch.float32:
             return "x must be a 16-bit map on a GPU"
         if x.shape[0] * x.shape[2] * x.shape[3] >= 2**30:
@@ -277,7 +280,9 @@ class _ReluLayer(_Layer):
 
 
 class _FrozenReluLayer(_ReluLayer):
-    schema = f"frozen_strip_relu_layer(Tensor x, {_FROZEN}, Tensor mix, Tensor bias, float eps) -> {_tensors(8)}"
+    schema = (
+        f"frozen_strip_relu_layer(Tensor x, {_FROZEN}, Tensor mix, Tensor bias, float eps) -> {_tensors(8)}"
+    )
     live = False
 
 

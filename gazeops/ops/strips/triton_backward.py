@@ -70,7 +70,9 @@ def _mix_gradient_part(
     side, start = tiles.locate(part, mix_span, batch, height)
     grad, length = tiles.of_side(side, row_grad, col_grad), tiles.of_side(side, height, width)
     mean, inverse = _kept_statistics(statistics, side, source, batch * length, outputs, eps, S)
-    factor = inverse * tl.load(tiles.of_side(side, scale1, scale2) + source, source < outputs, other=0.0).to(tl.float32)
+    factor = inverse * tl.load(tiles.of_side(side, scale1, scale2) + source, source < outputs, other=0.0).to(
+        tl.float32
+    )
     shift = tl.load(tiles.of_side(side, shift1, shift2) + source, source < outputs, other=0.0).to(tl.float32)
     total = tl.full((S.square, S.square), 0, tl.float32)
     for top in range(start, tl.minimum(start + mix_span, batch * length), S.run):
@@ -122,7 +124,9 @@ def _norm_input_gradient(
     if S.live:
         y = tl.load(convolved + offsets, mask)
     scale = tl.load(tiles.of_side(side, scale1, scale2) + channel, wanted).to(tl.float32)
-    totals, moments, size = tiles.load_parts(partials, side, channel, count, batch * height, outputs, 3, span, S)
+    totals, moments, size = tiles.load_parts(
+        partials, side, channel, count, batch * height, outputs, 3, span, S
+    )
     mean, inverse = _kept_statistics(statistics, side, channel, count, outputs, eps, S)
     total, moment = tl.sum(totals, 0), tl.sum(moments, 0)
     if S.live:
@@ -142,7 +146,7 @@ def _norm_input_gradient(
 @triton.jit(do_not_specialize=[*tiles.SIZES, "mix_parts", "norms_end", "mix_end"])
 def unnormalise(
     weight1, scale1, weight2, scale2, statistics, convolved, dnorm, partials, mix_partials,
-    dconvolved, reordered, dscale1, dshift1, dscale2, dshift2, dmix, dbias,
+    dconvolved, reordered1, reordered2, dscale1, dshift1, dscale2, dshift2, dmix, dbias,
     eps, batch, height, width, inputs, outputs, span, mix_parts, norms_end, mix_end, S: tl.constexpr,
 ):  # fmt: skip
     """Backward through the norms. Later programs finish `dmix`, and reorder NCHW weights for `unconvolve`."""
@@ -159,12 +163,23 @@ def unnormalise(
             index, total = tiles.add_parts(program - norms_end, mix_partials, mix_parts, size, S)
             tl.store(dmix + index, total, index < size)
     elif not S.weights_last:
-        tiles.reorder_part(program - mix_end, weight1, weight2, reordered, inputs, outputs, S)
+        tiles.reorder_part(program - mix_end, weight1, weight2, reordered1, reordered2, inputs, outputs, S)
 
 
 @triton.jit
 def _weight_gradient(
-    program, rows, cols, dconvolved, dweight1, dweight2, batch, height, width, inputs, outputs, S: tl.constexpr
+    program,
+    rows,
+    cols,
+    dconvolved,
+    dweight1,
+    dweight2,
+    batch,
+    height,
+    width,
+    inputs,
+    outputs,
+    S: tl.constexpr,
 ):
     """A program walks a whole side for one tap, as no later launch could add up parts."""
     tap = program % 3

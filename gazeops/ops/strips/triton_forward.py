@@ -10,8 +10,8 @@ from gazeops.ops.strips import triton_tiles as tiles
 
 
 @triton.jit
-def reorder(weight1, weight2, reordered, inputs, outputs, S: tl.constexpr):
-    tiles.reorder_part(tl.program_id(0), weight1, weight2, reordered, inputs, outputs, S)
+def reorder(weight1, weight2, reordered1, reordered2, inputs, outputs, S: tl.constexpr):
+    tiles.reorder_part(tl.program_id(0), weight1, weight2, reordered1, reordered2, inputs, outputs, S)
 
 
 @triton.jit(do_not_specialize=tiles.SIZES)
@@ -59,7 +59,10 @@ def _statistics(means, variances, partials, side, channel, count, row_count, out
         variance = tl.sum(squares + size * distance * distance, 0) / count - offset * offset
         return pivot + offset, tl.where(mask, variance, 1.0)
     else:
-        mean, variance = tl.load(means + channel, mask, other=0.0), tl.load(variances + channel, mask, other=1.0)
+        mean, variance = (
+            tl.load(means + channel, mask, other=0.0),
+            tl.load(variances + channel, mask, other=1.0),
+        )
         return mean.to(tl.float32), variance.to(tl.float32)
 
 
@@ -80,7 +83,10 @@ def normalise(
         count = batch * tiles.of_side(side, height, width)
         if S.live:
             batches = tiles.of_side(side, batches1, batches2) + own
-            old_mean, old_variance = tl.load(means + own, own < outputs), tl.load(variances + own, own < outputs)
+            old_mean, old_variance = (
+                tl.load(means + own, own < outputs),
+                tl.load(variances + own, own < outputs),
+            )
             seen = tl.load(batches, own == 0)
         own_mean, own_variance = _statistics(
             means, variances, partials, side, own, count, batch * height, outputs, span, S
@@ -89,7 +95,9 @@ def normalise(
             own_variance *= tl.div_rn(count.to(tl.float32), (count - 1).to(tl.float32))
             momentum = tiles.of_side(side, momentum1, momentum2)
             tl.debug_barrier()  # several warps may read an average that one of them writes
-            tl.store(means + own, (1 - momentum) * old_mean.to(tl.float32) + momentum * own_mean, own < outputs)
+            tl.store(
+                means + own, (1 - momentum) * old_mean.to(tl.float32) + momentum * own_mean, own < outputs
+            )
             moved = (1 - momentum) * old_variance.to(tl.float32) + momentum * own_variance
             tl.store(variances + own, moved, own < outputs)
             tl.store(batches, seen + 1, own == 0)
@@ -104,7 +112,9 @@ def normalise(
         position, count = top + tl.arange(0, S.positions), batch * length
         result = tl.full((S.positions, S.channels), 0, tl.float32)
         if S.mixes:
-            result += tl.load(bias + channel, channel < tiles.of_side(side, outputs, 0), other=0.0).to(tl.float32)[None, :]
+            result += tl.load(bias + channel, channel < tiles.of_side(side, outputs, 0), other=0.0).to(
+                tl.float32
+            )[None, :]
         # Without the 1×1 convolution there is one turn, on the program's own channels.
         for first in range(0, outputs if S.mixes else 1, S.depth):
             source = first + tl.arange(0, S.depth) if S.mixes else channel

@@ -85,9 +85,9 @@ def _most_parts(channels: int, reader: Settings) -> int:
     return min(ceil_div(MAX_PARTIAL_SUMS, channels), reader.parts)
 
 
-def _room_to_reorder(rows: Tensor, weight: Tensor, s: Settings) -> tuple[Tensor, int]:
+def _room_to_reorder(rows: Tensor, weight: Tensor, s: Settings) -> tuple[list[Tensor], int]:
     """For both weights in channels_last, and the programs that fill it."""
-    return rows.new_empty(2, weight.numel()), 2 * ceil_div(weight.numel() // 3, s.pairs)
+    return [rows.new_empty(weight.numel()) for _ in range(2)], 2 * ceil_div(weight.numel() // 3, s.pairs)
 
 
 def strip_branches(
@@ -112,12 +112,14 @@ def strip_branches(
     if weight1.stride(1) != 1:
         s = settings_for("reorder", rows, outputs)
         reordered, programs = _room_to_reorder(rows, weight1, s)
-        launch(triton_forward.reorder, programs, (weight1, weight2, reordered), (inputs, outputs), s)
+        launch(triton_forward.reorder, programs, (weight1, weight2, *reordered), (inputs, outputs), s)
         weight1, weight2 = reordered
 
     s = settings_for("convolve", rows, outputs, live=live, inputs_last=inputs_last)
     outputs_last = _channels_last(row_out, col_out)
-    last = settings_for("normalise", rows, outputs, live=live, mixes=mix is not None, outputs_last=outputs_last)
+    last = settings_for(
+        "normalise", rows, outputs, live=live, mixes=mix is not None, outputs_last=outputs_last
+    )
     span = sizes.span(s.positions - 2, _most_parts(outputs, last))
     partials = statistics.new_empty(sizes.parts(span), 2, outputs) if live else statistics
     tensors = rows, cols, weight1, weight2, convolved, partials
@@ -174,22 +176,25 @@ def strip_branches_backward(
     )
 
     dconvolved = rows.new_empty(convolved.shape)
-    reordered, programs = (dconvolved, 0) if weights_last else _room_to_reorder(rows, weight1, second)
+    weights, programs = ([weight1, weight2], 0) if weights_last else _room_to_reorder(rows, weight1, second)
     norms_end = sizes.parts(second.positions) * ceil_div(outputs, second.channels)
     mix_end = norms_end + (ceil_div(outputs * outputs, second.flat) if mix_parts else 0)
     gradients = _or(scale1, dscale1, dshift1, dscale2, dshift2, dmix, dbias)
     launch(
         triton_backward.unnormalise,
         mix_end + programs,
-        (weight1, scale1, weight2, scale2, *sums, dconvolved, reordered, *gradients),
+        (weight1, scale1, weight2, scale2, *sums, dconvolved, *weights, *gradients),
         (float(eps), *sizes, inputs, outputs, span, mix_parts, norms_end, mix_end),
         second,
     )
 
-    form = {"inputs_last": inputs_last, "outputs_last": _channels_last(drows, dcols), "weights_last": weights_last}
+    form = {
+        "inputs_last": inputs_last,
+        "outputs_last": _channels_last(drows, dcols),
+        "weights_last": weights_last,
+    }
     s = settings_for("unconvolve", rows, outputs, **form)
     weights_end = 0 if dweight1 is None else 6 * ceil_div(outputs, s.square) * ceil_div(inputs, s.sources)
-    weights = (weight1, weight2) if weights_last else reordered
     launch(
         triton_backward.unconvolve,
         weights_end + sizes.parts(s.positions - 2) * ceil_div(inputs, s.channels),
@@ -199,7 +204,9 @@ def strip_branches_backward(
     )
 
 
-def _relu_form(x: Tensor, rows: Tensor, cols: Tensor, mix: Tensor, bias: Tensor, **maps: Tensor) -> dict[str, int]:
+def _relu_form(
+    x: Tensor, rows: Tensor, cols: Tensor, mix: Tensor, bias: Tensor, **maps: Tensor
+) -> dict[str, int]:
     """Checks what both directions get, and gives the settings that x's layout decides."""
     check_strips_of(x, rows, cols)
     _, channels, height, width = x.shape
@@ -216,7 +223,9 @@ def _relu_form(x: Tensor, rows: Tensor, cols: Tensor, mix: Tensor, bias: Tensor,
     return {"inputs_last": last, "alignment": 1 if last else math.gcd(height * width, 8)}
 
 
-def relu_gate(x: Tensor, rows: Tensor, cols: Tensor, mix: Tensor, bias: Tensor, out: Tensor, logits: Tensor) -> None:
+def relu_gate(
+    x: Tensor, rows: Tensor, cols: Tensor, mix: Tensor, bias: Tensor, out: Tensor, logits: Tensor
+) -> None:
     form = _relu_form(x, rows, cols, mix, bias, out=out, logits=logits)
     batch, channels, height, width = x.shape
     s = settings_for("relu_gate", x, channels, **form)

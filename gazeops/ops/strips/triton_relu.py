@@ -102,7 +102,9 @@ def relu_ungate(
 
 
 @triton.jit(do_not_specialize=["pixels", "parts", "tiles_end"])
-def relu_unmix(dlogits, mix, partials, dhidden, dmix, dbias, pixels, channels, parts, tiles_end, S: tl.constexpr):
+def relu_unmix(
+    dlogits, mix, partials, dhidden, dmix, dbias, pixels, channels, parts, tiles_end, S: tl.constexpr
+):
     """Backward through the convolution. The last programs add up the parts of `relu_ungate`."""
     program = tl.program_id(0)
     if program < tiles_end:

@@ -155,12 +155,12 @@ def convolve_tile(
 
 
 @triton.jit
-def reorder_part(program, weight1, weight2, reordered, inputs, outputs, S: tl.constexpr):
+def reorder_part(program, weight1, weight2, reordered1, reordered2, inputs, outputs, S: tl.constexpr):
     """Copies some of two NCHW weights to channels_last, which products can load in wide pieces."""
     size = tl.cast(outputs, tl.int64) * inputs
     side, pair = program % 2, (program // 2).to(tl.int64) * S.pairs + tl.arange(0, S.pairs)
     weight = of_side(side, weight1, weight2) + 3 * pair
-    out = reordered + 3 * side * size + 2 * inputs * (pair // inputs) + pair
+    out = of_side(side, reordered1, reordered2) + 2 * inputs * (pair // inputs) + pair
     mask = pair < size
     tap0, tap1, tap2 = tl.load(weight, mask), tl.load(weight + 1, mask), tl.load(weight + 2, mask)
     tl.store(out, tap0, mask)
