@@ -23,7 +23,7 @@ class Call(NamedTuple):
     after: int  # this many Triton launches
 
     def cuda_launches(self) -> int:
-        """One, but rows that are summed in parts take a second. Very tall maps do too, and are not counted."""
+        """Rows that are summed in parts take a second launch. That of a very tall map is not counted."""
         first = self.tensors[0]
         return 1 + (self.name in _STRIP_SUMS and first.stride(1) == 1 and first.shape[3] > _WIDEST_FOR_A_WARP)
 

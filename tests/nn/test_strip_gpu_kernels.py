@@ -38,7 +38,7 @@ def triton_launches():
 
 @contextlib.contextmanager
 def as_on_a_gpu():
-    with cuda_host_target.active(), mock.patch.object(branches, "on_gpu", lambda x: True):
+    with cuda_host_target.active(), mock.patch.object(branches, "on_gpu", return_value=True):
         yield
 
 

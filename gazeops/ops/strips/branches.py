@@ -239,7 +239,7 @@ def off_the_corner(x: Tensor, *rest: Any) -> tuple[Any, ...]:
 
 
 class _ReluLayer(_Layer):
-    # For a GPU and 16-bit maps. Outputs: those of `_Layer` up to the pooled strips, the norms' and the logits.
+    # Outputs: those of `_Layer` up to the pooled strips, then the norms' and the logits.
     schema = f"strip_relu_layer(Tensor x, {_LIVE}, Tensor mix, Tensor bias, float eps) -> {_tensors(8)}"
     kept_outputs = (1, 2, 3, 4, 5, 6, 7)
 

@@ -1,8 +1,8 @@
 """The strip branches' three backward kernels. Each gives several jobs to ranges of its programs.
 
 The first leaves `dnorm`, the gradient of the norms' outputs. Its `partials` are [parts, 3, outputs]: each
-part's sums of `dnorm`, of `dnorm` times the standardised convolution, and of the incoming gradient. The second
-leaves `dconvolved`, in the strips' dtype, so that the third has nothing but matrix products.
+part's sums of `dnorm`, of `dnorm` times the standardised convolution, and of the incoming gradient. The
+second leaves `dconvolved`, in the strips' dtype, so that the third has nothing but matrix products.
 """
 
 # Triton gives annotations a meaning of its own.
