@@ -54,7 +54,8 @@ def relu_gate(x, rows, cols, mix, bias, out, logits, batch, height, width, chann
         hidden = _hidden(rows, cols, pixel, exists, source, plane, width, channels)
         mix_offsets, mix_mask = tiles.in_square(channel, source, channels)
         weights = tl.load(mix + mix_offsets, mix_mask, other=0.0).to(hidden.dtype)
-        total = tiles.add_product(total, hidden, tl.trans(weights), S)
+        # A use of the sum makes Triton wait for it. Else the next turn overwrites `hidden` under the product.
+        total = tl.fma(tiles.add_product(total, hidden, tl.trans(weights), S), 1.0, 0.0)
     logit = (total if S.inputs_last else tl.trans(total)).to(gated.dtype)
     tl.store(logits + offsets, logit, mask)
     tl.store(out + offsets, gated.to(tl.float32) * _sigmoid(logit), mask)

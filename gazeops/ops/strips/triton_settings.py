@@ -52,7 +52,7 @@ CANDIDATES: dict[str, dict[int | None, Settings]] = {
     "unmix": {128: Settings(64, 32), None: Settings(64, 32, 128, square=64)},
     "unnormalise": {128: Settings(), None: Settings(parts=8, flat=1024, stack=4)},
     "unconvolve": {128: Settings(64, 32, run=256), None: Settings(64, 32, square=64, sources=128)},
-    "relu_gate": {64: Settings(64, 64), None: Settings(128, 128, warps=8)},
+    "relu_gate": {64: Settings(64, 64, registers=168), None: Settings(128, 128, warps=8)},
     "relu_ungate": {
         64: Settings(square=64, sources=64, fill=264),
         None: Settings(square=128, sources=128, run=32, warps=8, stages=4),

@@ -95,7 +95,7 @@ def add_product(total, a, b, S: tl.constexpr):
 def load_parts(partials, side, channel, count, row_count, channels, pitch, span, S: tl.constexpr):
     """The first two sums that each part of a side has left, as [parts, channels], and the parts' sizes."""
     part = tl.arange(0, S.parts)[:, None]
-    size = tl.maximum(tl.minimum(count - part * span, span), 0)
+    size = tl.maximum(tl.minimum(count - part * span, span).to(tl.float32), 0.0)
     pointers = partials + (side * tl.cdiv(row_count, span) + part) * (pitch * channels) + channel[None, :]
     mask = (size > 0) & (channel < channels)[None, :]
     return tl.load(pointers, mask, other=0.0), tl.load(pointers + channels, mask, other=0.0), size
