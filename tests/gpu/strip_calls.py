@@ -46,7 +46,7 @@ CALLS = [
         layout=torch.channels_last,
     ),
     Call(
-        "strip-relu-layer",
+        "variant-strip-relu-layer",
         _relu_layer,
         [(2, 80, 9, 8), (80, 80, 3, 1), (80, 80, 1, 3), (80, 80, 1, 1), (5, 80, 1, 1)],
     ),
