@@ -3,7 +3,7 @@
 
 #include <cstdio>
 
-cudaError_t cuda_host::run_grid(dim3, dim3, const std::function<void()>&) {
+cudaError_t cuda_host::run_grid(const cudaLaunchConfig_t&, const std::function<void()>&) {
   std::fputs("launch\n", stderr);
   return cudaSuccess;
 }

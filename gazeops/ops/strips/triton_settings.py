@@ -49,7 +49,7 @@ CANDIDATES: dict[str, dict[int | None, Settings]] = {
     "reorder": {None: Settings(pairs=512)},
     "convolve": {None: Settings(64, 32, stages=4)},
     "normalise": {128: Settings(32, 64, warps=8), None: Settings(32, 64, 128, parts=8, warps=8)},
-    "unmix": {128: Settings(64, 32), None: Settings(64, 32, 128, square=64)},
+    "unmix": {128: Settings(64, 32), None: Settings(64, 32, square=64, stages=4)},
     "unnormalise": {128: Settings(), None: Settings(parts=8, flat=1024, stack=4)},
     "unconvolve": {128: Settings(64, 32, run=256), None: Settings(64, 32, square=64, sources=128)},
     "relu_gate": {64: Settings(64, 64, registers=168), None: Settings(128, 128, warps=8)},
