@@ -72,7 +72,7 @@ def library(name: str, paths: set[Path], flags: list[str], language: str = "c++"
 def libraries() -> list[Extension]:
     schemas = {*Path("csrc").glob("*/schema.cpp"), Path("csrc/core/module.cpp")}
     cpu, cuda = set(Path("csrc").glob("*/*.cpp")) - schemas, set(Path("csrc").glob("*/*.cu"))
-    found = [library("_C", schemas, ["-DPy_LIMITED_API=0x030b0000"])]
+    found = [library("_C", schemas, ["-DPy_LIMITED_API=0x030c0000"])]
     for name, flags in INSTRUCTION_SETS.items():
         found.append(library(f"_C_{name}", cpu, [*flags, "-ffp-contract=fast", "-fno-math-errno"]))
     if find_nvcc():
@@ -134,5 +134,5 @@ setup(
     ],
     ext_modules=libraries(),
     cmdclass={"build_ext": NinjaBuild},
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"bdist_wheel": {"py_limited_api": "cp312"}},
 )
