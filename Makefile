@@ -6,10 +6,11 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/gazeops demo
 
+# torch.compile's cache of backward graphs would not notice that an op's backward has changed.
 test: .venv/.installed .venv/.test-tools build/yunet.onnx
 	$(BIN)/ruff check --extend-exclude build .
 	$(BIN)/ruff format --check --exclude build .
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n auto --dist loadgroup
+	OMP_WAIT_POLICY=PASSIVE TORCHINDUCTOR_AUTOGRAD_CACHE=0 $(BIN)/pytest -n auto --dist loadgroup
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
