@@ -13,8 +13,7 @@ from gazeops.benchmarks.absent_gpu import Launch, compiling_for, tensors_in
 
 HOPPER = 90
 
-_STRIP_SUMS = {"strip_pool", "strip_gate_backward"}
-_WIDEST_FOR_A_WARP = 64  # pixels of a 16-bit channels_last map
+_WIDEST_FOR_A_WARP = {"strip_pool": 128, "strip_gate_backward": 64}  # pixels of a 16-bit channels_last map
 
 
 class Call(NamedTuple):
@@ -24,8 +23,8 @@ class Call(NamedTuple):
 
     def cuda_launches(self) -> int:
         """Rows that are summed in parts take a second launch. That of a very tall map is not counted."""
-        first = self.tensors[0]
-        return 1 + (self.name in _STRIP_SUMS and first.stride(1) == 1 and first.shape[3] > _WIDEST_FOR_A_WARP)
+        first, widest = self.tensors[0], _WIDEST_FOR_A_WARP.get(self.name)
+        return 1 + bool(widest and first.stride(1) == 1 and first.shape[3] > widest)
 
 
 class LaunchLog(TorchDispatchMode):

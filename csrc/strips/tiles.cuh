@@ -34,9 +34,10 @@ Tiling tile(const Operands& o, const Tensor& on, bool sums) {
       piece_bytes<T>(length, {o.maps[0], o.maps[1], o.maps[2], o.cols, o.col_grad, o.out}),
       channels_last ? piece_bytes<T>(length, {o.rows, o.row_grad, o.row_out, o.col_out}) : 16);
   const int packs = kWarp * slots(bytes == 16);
-  // Eight packs are one cache line of a pixel. Sums take fewer, down to a sector, if a warp then spans the map.
+  // Eight packs are one cache line of a pixel. Sums take fewer if a warp then spans the map, which saves a launch:
+  // down to a sector or, where only one map is read, half of one.
   int lanes = std::min<int>(std::bit_ceil<unsigned>(ceil_div(length, Pack<T>::kSize)), channels_last ? 8 : kWarp);
-  if (sums && channels_last && 2 * o.width <= packs) {
+  if (sums && channels_last && (o.maps[1] ? 2 : 1) * o.width <= packs) {
     lanes = std::min<int>(lanes, std::bit_floor<unsigned>(packs / o.width));
   }
   const int64_t across = packs / lanes, chunks = ceil_div(length, lanes * Pack<T>::kSize);

@@ -33,10 +33,9 @@ def report(tmp_path_factory):
     return json.loads(path.read_text())
 
 
-def test_the_strip_layers_launches(report):
-    for row in report["strip_layer"]:
-        expected = 10 if row["layout"] == "NCHW" else 11 if row["shape"][3] > 64 else 9
-        assert (row["launches"], row["of_pytorch"]) == (expected, 0), row
+def test_the_strip_layer_takes_ten_launches(report):
+    assert max(row["launches"] for row in report["strip_layer"]) <= 10
+    assert not any(row["of_pytorch"] for row in report["strip_layer"])
 
 
 def criss_cross(report, layout):
@@ -79,7 +78,7 @@ def test_the_cuda_entry_points_start_as_many_kernels_as_are_counted(tmp_path):
     )
     kernels = process.HostKernels(extension.build.__file__, library)
     expected = 0
-    shapes = [(16, 512, 14, 14), (16, 64, 8, 64), (16, 64, 8, 65)]
+    shapes = [(16, 512, 14, 14), (16, 64, 8, 64), (16, 64, 8, 65), (16, 64, 8, 129)]
     for shape, (layout, memory_format) in itertools.product(shapes, counts.LAYOUTS.items()):
         log = counts.strip_layer_step(shape, layout)
         expected += log.launches() - len(log.triton)

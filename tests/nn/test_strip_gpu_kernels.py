@@ -98,7 +98,7 @@ def test_nothing_else_touches_data_and_each_launch_fills_the_gpu(
     assert {name for name in ran if "empty" not in name} <= {"detach"}
     assert called == ["strip_pool", "strip_gate", "strip_gate_backward", "strip_gate"]
     assert [name for name, *_ in triton_launches] == branch_kernels(weight_format)
-    assert min(programs for name, programs, _ in triton_launches if name != "reorder") >= 132 * 3 // 4
+    assert min(programs for _, programs, _ in triton_launches) >= 132
 
 
 @pytest.mark.parametrize("kind", ["relu", "alone"])

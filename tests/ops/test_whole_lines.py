@@ -1,4 +1,4 @@
-"""The CUDA C++ attention kernels, on the host and on a Hopper GPU. Most common op tests give them no 16-bit call."""
+"""The CUDA C++ attention kernels, on the host and on a Hopper GPU."""
 
 import functools
 from unittest import mock

@@ -46,9 +46,9 @@ class Settings(NamedTuple):
 
 # For 16-bit strips on Hopper. Each candidate is the default up to its number of channels.
 CANDIDATES: dict[str, dict[int | None, Settings]] = {
-    "reorder": {None: Settings(pairs=512)},
-    "convolve": {None: Settings(64, 32, stages=4)},
-    "normalise": {128: Settings(32, 64, warps=8), None: Settings(32, 64, 128, parts=8, warps=8)},
+    "reorder": {128: Settings(pairs=32, warps=1), None: Settings(pairs=512)},
+    "convolve": {None: Settings(64, 16, stages=4)},
+    "normalise": {128: Settings(32, 32), None: Settings(32, 32, 128, parts=8, warps=8)},
     "unmix": {128: Settings(64, 32), None: Settings(64, 32, square=64, stages=4)},
     "unnormalise": {128: Settings(), None: Settings(parts=8, flat=1024, stack=4)},
     "unconvolve": {128: Settings(64, 32, run=256), None: Settings(64, 32, square=64, sources=128)},
