@@ -61,6 +61,8 @@ _WIDE_FORWARD = (
     Settings(64, 128, 64, 64, key_tail=16),
 )
 _LEAN = Settings(64, 64, 32, 64, dq_apart=True, stages=3, registers=128)  # 16 warps to a multiprocessor
+# Under Triton 3.9, a second stage spills on sm_120, and the lack of a cap on sm_100.
+_APART = Settings(64, 64, 32, 64, dq_apart=True, stages=1, registers=255)
 _WINDOW = Settings(32, 32, 64, 64, dv="streamed", stages=3, registers=168)
 _WIDE = Settings(64, 64, 64, 64, dv="apart", dv_width=128, stages=3)
 
@@ -127,9 +129,9 @@ _OTHERS: tuple[Row, ...] = (
     Row(
         64, 64, 1024,
         (Settings(64, 64, 64, 64, key_tail=16), Settings(64, 64, 32, 32, warps=2)),
-        (Settings(64, 64, 32, 64, dq_apart=True), Settings(64, 64, 32, 32)),
+        (_APART, Settings(64, 64, 32, 32)),
     ),
-    Row(64, 64, ANY, (Settings(64, 64, 64, 64, key_tail=16),), (Settings(64, 64, 32, 64, dq_apart=True),)),
+    Row(64, 64, ANY, (Settings(64, 64, 64, 64, key_tail=16),), (_APART,)),
     _SHORT,
     Row(
         64, ANY, 1024,
