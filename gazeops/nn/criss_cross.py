@@ -7,10 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from gazeops.backend import current_backend
+from gazeops.compat import is_exporting
 from gazeops.nn.plain import is_plain_conv
 from gazeops.ops.convolution import pointwise
 from gazeops.ops.criss_cross import criss_cross_attention
-from gazeops.ops.tensors import is_channels_last
+from gazeops.ops.tensors import autocast_dtype, format_of, is_channels_last
+
+_MOST_IN_FLOAT64 = 2048  # elements
 
 
 def _by_heads(x: Tensor, heads: int) -> Tensor:
@@ -31,6 +34,16 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
     return out.flatten(1, 2)
 
 
+def _project(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    # On a tiny map one rounding of q or k can decide the layer's whole error, and float64 costs little.
+    is_tiny = x.is_cpu and not is_exporting() and x.numel() <= _MOST_IN_FLOAT64
+    if is_tiny and x.dtype == weight.dtype == torch.float32 and autocast_dtype(x) is None:
+        return torch.conv2d(x.double(), weight.double(), bias.double()).to(
+            x.dtype, memory_format=format_of(x)
+        )
+    return pointwise(x, weight, bias)
+
+
 @torch.fx.wrap
 def criss_cross_layer(x: Tensor, convs: Sequence[Any], gamma: Tensor, heads: int = 1) -> Tensor:
     """`gamma * attention + x`, from the convolutions that make the queries, the keys and the values."""
@@ -45,7 +58,7 @@ def criss_cross_layer(x: Tensor, convs: Sequence[Any], gamma: Tensor, heads: int
     query, key, value = convs
     weight = torch.cat([query.weight, key.weight, gamma * value.weight])
     bias = torch.cat([query.bias, key.bias, gamma * value.bias])
-    q, k, v = pointwise(x, weight, bias).split([conv.out_channels for conv in convs], 1)
+    q, k, v = _project(x, weight, bias).split([conv.out_channels for conv in convs], 1)
     return _attend(q, k, v, heads) + x
 
 
