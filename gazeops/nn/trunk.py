@@ -9,9 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gazeops.backend import current_backend
-from gazeops.compat import is_exporting
 from gazeops.nn.plain import is_plain, is_plain_conv
-from gazeops.nn.stem import grey_stem, is_grey_stem
 from gazeops.ops.base import Op
 from gazeops.ops.convolution import CONVOLUTION, convolution_norm_act, kernel_inputs
 from gazeops.ops.convolution import op as convolution_op
@@ -136,10 +134,7 @@ def conv_norm_act_pool(conv: Any, norm: Any, pool: Any, x: Tensor) -> Tensor:
     """`pool` of `conv_norm_act`. On a GPU, a ResNet's max-pool comes first and the norm sees what it kept."""
     if not (norm_op.has_gpu_forms(x) and _is_usual(norm) and _is_resnet_pool(pool)):
         return pool(conv_norm_act(conv, norm, x))
-    folds = (
-        autocast_dtype(x) and may_rewrite(conv, nn.Conv2d) and not is_exporting() and is_grey_stem(conv, x)
-    )
-    x = grey_stem(x, conv.weight) if folds else conv(x)
+    x = conv(x)
     inputs = x, *_live_or_frozen(norm)
     return POOLED_NORM_ACT.run_kernel(*inputs) if POOLED_NORM_ACT.takes(*inputs) else pool(norm_act(norm, x))
 

@@ -9,7 +9,6 @@ from gazeops.backend import current_backend
 from gazeops.models.options import ModelOptions
 from gazeops.models.resnet import ResNet
 from gazeops.models.shortcuts import conv_of_resized
-from gazeops.nn.stem import grey_stem, is_grey_stem
 from gazeops.ops.norm import NORM_ACT, POOLED_NORM_ACT, TRACKED_NORM_ACT, run_forked
 from gazeops.ops.norm import op as norm_op
 from tests.ops.harness import TARGETS, assert_accurate, assert_close, channels_last, reference, results
@@ -140,16 +139,6 @@ def test_a_hook_sees_the_whole_gradient_of_a_map(target):
         return torch.autograd.grad(trunk(images).sin().sum(), seen)
 
     assert_close(gradient(), reference(gradient)(), 1e-4)
-
-
-@pytest.mark.parametrize("size", [(2, 16), (10, 48)], ids=str)
-def test_the_grey_stem_is_its_convolution(target, size):
-    conv = torch.nn.Conv2d(1, 5, 7, 2, 3, bias=False).to(target.device, torch.float64)
-    tensors = [torch.randn(3, 1, *size).to(conv.weight), conv.weight]
-    assert is_grey_stem(conv, tensors[0])
-    assert not is_grey_stem(conv, tensors[0][..., 2:])
-    assert grey_stem(*tensors).is_contiguous(memory_format=torch.channels_last)
-    assert_close(results(grey_stem, tensors), results(lambda x, w: torch.conv2d(x, w, None, 2, 3), tensors))
 
 
 def test_a_doubling_as_a_product_is_bilinear(target):
