@@ -1,7 +1,5 @@
 // Attention in 16 bits on Hopper, for lines so short that one thread block takes a whole line. Tensors are [sample,
 // line, position, channel]. Criss-cross attention runs along the columns, then along the rows, which take up their result.
-#include <cstdlib>
-
 #include "attention/forward.cuh"
 #include "attention/head_backward.cuh"
 
@@ -10,8 +8,6 @@ namespace {
 
 constexpr int kLongest = 128, kHeadBlocks = 13, kWidest = 128;
 constexpr int kReservedBytes = 1 << 10;  // of shared memory, beside each block's own
-
-int knob(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 
 class Call {
  public:
@@ -29,7 +25,6 @@ class Call {
     rows.scale = scale, rows.lines = lines, rows.count = samples * lines, rows.length = length;
     rows.panels = ceil_div(width, kSide), rows.slices = ceil_div(v_width_, kSlice);
     rows.resumes = cross;
-    rows.reverse = cross && knob("X_REVERSE", 1);
   }
 
   Lines like_q(const Tensor& t, const char* name) const { return lines_of(t, name, sizes_[3]); }
@@ -56,7 +51,7 @@ class Call {
     }
     const int lines = o.length;
     o.count = o.count / o.lines * lines, o.length = o.lines, o.lines = lines;
-    o.columns = true, o.resumes = o.reverse = false;
+    o.columns = true, o.resumes = false;
     return o;
   }
 
@@ -92,7 +87,7 @@ void launch_on_ring(void (*kernel)(Pass), Pass o, const Tensor& on, int most_res
     return std::min((kSharedBytes + kReservedBytes) / (Ring::bytes(o) + kReservedBytes), most_resident);
   };
   int stages = 2;
-  while (stages < knob("X_STAGES", 4) && (o.slices == 1 || stages < o.slices) && resident(stages + 1) == resident(2)) ++stages;
+  while (stages < kMostStages && (o.slices == 1 || stages < o.slices) && resident(stages + 1) == resident(2)) ++stages;
   const int64_t filling = resident(stages) * gpu;
   STD_TORCH_CHECK(filling > 0, "q must be narrower for lines of this length");
   launch_with_shared(on, kernel, o.slices == 1 ? std::min<int64_t>(o.count, filling) : o.count, Blocks * kWarp, Ring::bytes(o), o);
@@ -126,8 +121,7 @@ void run_backward(Pass o, const Tensor& on) {
       STD_TORCH_CHECK(!o.dq.scattered.data && !o.dk.scattered.data && !o.result.scattered.data,
                       "dq, dk and dv must have their channels in aligned 16-byte vectors");
       const int64_t blocks = std::min<int64_t>(o.count, multiprocessors(on));
-      if (knob("X_OWN", 2) == 1) return launch_with_shared(on, head_backward<T, Blocks, 1>, blocks, Blocks * kWarp, Head<T, Blocks>::kBytes, o);
-      launch_with_shared(on, head_backward<T, Blocks, 2>, blocks, ceil_div(Blocks, 2) * kWarp, Head<T, Blocks>::kBytes, o);
+      launch_with_shared(on, head_backward<T, Blocks>, blocks, ceil_div(Blocks, kOwn) * kWarp, Head<T, Blocks>::kBytes, o);
     } else {
       launch_on_ring<BackwardRing<T, Blocks>, Blocks>(backward<T, Blocks>, o, on, Blocks < 8 ? 16 / Blocks : 1);
     }

@@ -23,16 +23,19 @@ struct Head {
   static __device__ __forceinline__ uint32_t words() { return inbox_of(Blocks).start; }
 };
 
-// A warp has `Own` blocks, which share each square that it loads. The last warp may have a block twice.
-template <typename T, int Blocks, int Own>
-__global__ void __launch_bounds__(ceil_div(Blocks, Own) * kWarp, 1) head_backward(const __grid_constant__ Pass o) {
+// A warp's blocks. They share each square that it loads from shared memory, whose bandwidth would otherwise be the limit.
+// The last warp may have a block twice.
+constexpr int kOwn = 2;
+
+template <typename T, int Blocks>
+__global__ void __launch_bounds__(ceil_div(Blocks, kOwn) * kWarp, 1) head_backward(const __grid_constant__ Pass o) {
   using H = Head<T, Blocks>;
   const Queries<T> queries{o, H::words()};
-  const auto block = [](int i) { return min(Own * warp() + i, Blocks - 1); };
+  const auto block = [](int i) { return min(kOwn * warp() + i, Blocks - 1); };
   const auto each_block = [&](unsigned index, const auto& body) {
 #pragma unroll
-    for (int i = 0; i < Own; ++i) {
-      if (index < o.count && Own * warp() + i < Blocks) body(i, o.tokens(index, block(i)));
+    for (int i = 0; i < kOwn; ++i) {
+      if (index < o.count && kOwn * warp() + i < Blocks) body(i, o.tokens(index, block(i)));
     }
   };
   const auto fetch_keys = [&](unsigned index, int parity) {
@@ -61,50 +64,50 @@ __global__ void __launch_bounds__(ceil_div(Blocks, Own) * kWarp, 1) head_backwar
       for (int p = 0; p < kPanels; ++p) delta.add(H::room_of(at.block).left(0, p), H::grad().right_transposed(at.block, p));
       delta.publish(queries, at);
     });
-    Operand<T> keys[Own][kPanels], values[Own][kPanels];
+    Operand<T> keys[kOwn][kPanels], values[kOwn][kPanels];
 #pragma unroll
-    for (int i = 0; i < Own; ++i) {
+    for (int i = 0; i < kOwn; ++i) {
 #pragma unroll
       for (int p = 0; p < kPanels; ++p) keys[i][p] = H::k(parity).left(block(i), p), values[i][p] = H::v().left(block(i), p);
     }
     __syncthreads();
     fetch_keys(index + gridDim.x, parity ^ 1);
 
-    Sums<T> dk[Own][kPanels], dv[Own][kPanels];
+    Sums<T> dk[kOwn][kPanels], dv[kOwn][kPanels];
 #pragma unroll 1
     for (int j = 0; j < Blocks; ++j) {
-      Sums<T> scores[Own], products[Own];
-      Operand<T> weights[Own], gradients[Own];
+      Sums<T> scores[kOwn], products[kOwn];
+      Operand<T> weights[kOwn], gradients[kOwn];
 #pragma unroll
       for (int p = 0; p < kPanels; ++p) {
         const Operand<T> q = H::q().right_transposed(j, p);
 #pragma unroll
-        for (int i = 0; i < Own; ++i) scores[i].add(Own == 1 && p < 2 ? H::k(parity).left(block(i), p) : keys[i][p], q);
+        for (int i = 0; i < kOwn; ++i) scores[i].add(keys[i][p], q);
       }
 #pragma unroll
       for (int p = 0; p < kPanels; ++p) {
         const Operand<T> grad = H::grad().right_transposed(j, p);
 #pragma unroll
-        for (int i = 0; i < Own; ++i) products[i].add(values[i][p], grad);
+        for (int i = 0; i < kOwn; ++i) products[i].add(values[i][p], grad);
       }
 #pragma unroll
-      for (int i = 0; i < Own; ++i) weights[i] = queries.weights(scores[i], block(i), j).rounded();
+      for (int i = 0; i < kOwn; ++i) weights[i] = queries.weights(scores[i], block(i), j).rounded();
 #pragma unroll
       for (int p = 0; p < kPanels; ++p) {
         const Operand<T> grad = H::grad().right(j, p);
 #pragma unroll
-        for (int i = 0; i < Own; ++i) dv[i][p].add(weights[i], grad);
+        for (int i = 0; i < kOwn; ++i) dv[i][p].add(weights[i], grad);
       }
 #pragma unroll
-      for (int i = 0; i < Own; ++i) gradients[i] = queries.score_gradients(weights[i], products[i], j);
+      for (int i = 0; i < kOwn; ++i) gradients[i] = queries.score_gradients(weights[i], products[i], j);
 #pragma unroll
       for (int p = 0; p < kPanels; ++p) {
         const Operand<T> q = H::q().right(j, p);
 #pragma unroll
-        for (int i = 0; i < Own; ++i) dk[i][p].add(gradients[i], q);
+        for (int i = 0; i < kOwn; ++i) dk[i][p].add(gradients[i], q);
       }
 #pragma unroll
-      for (int i = 0; i < Own; ++i) H::inbox_of(j).put(block(i), 0, gradients[i]);
+      for (int i = 0; i < kOwn; ++i) H::inbox_of(j).put(block(i), 0, gradients[i]);
     }
     __syncthreads();
     each_block(index, [&](int i, const Tokens& at) {
@@ -117,22 +120,22 @@ __global__ void __launch_bounds__(ceil_div(Blocks, Own) * kWarp, 1) head_backwar
     });
     fetch_queries(index + gridDim.x);
 
-    Operand<T> gradients[Own][Blocks];
+    Operand<T> gradients[kOwn][Blocks];
 #pragma unroll
-    for (int i = 0; i < Own; ++i) {
+    for (int i = 0; i < kOwn; ++i) {
 #pragma unroll
       for (int j = 0; j < Blocks; ++j) gradients[i][j] = H::inbox_of(block(i)).left_transposed(j, 0);
     }
     __syncwarp();
     fetch_out(index + gridDim.x);
-    Sums<T> dq[Own][kPanels];
+    Sums<T> dq[kOwn][kPanels];
 #pragma unroll
     for (int j = 0; j < Blocks; ++j) {
 #pragma unroll
       for (int p = 0; p < kPanels; ++p) {
         const Operand<T> k = H::k(parity).right(j, p);
 #pragma unroll
-        for (int i = 0; i < Own; ++i) dq[i][p].add(gradients[i][j], k);
+        for (int i = 0; i < kOwn; ++i) dq[i][p].add(gradients[i][j], k);
       }
     }
     each_block(index, [&](int i, const Tokens& at) {

@@ -22,10 +22,9 @@ struct Pass {
   int length, panels, slices, stages;  // `panels` are those of q and k
   bool columns;  // which do not see the pixel itself
   bool resumes;  // these are rows that follow the columns
-  bool reverse;
 
   __device__ __forceinline__ Tokens tokens(unsigned index, int block = warp()) const {
-    if (reverse) index = count - 1 - index;  // begin with what is still in L2
+    if (resumes) index = count - 1 - index;  // begin with what is still in L2
     const unsigned sample = uint64_t(index) * reciprocal >> bits;
     return {sample, index - sample * lines, block, length - kSide * block};
   }
@@ -56,6 +55,8 @@ struct Heads {
     return part(panel).right_transposed(block, panel % kPartPanels);
   }
 };
+
+constexpr int kMostStages = 4;
 
 // A ring of buffers that copies fill while the block works on an earlier one. A step is one slice of a line. If v has
 // one slice, a block takes many lines; otherwise it takes one, and needs only one buffer for q, k and the words.

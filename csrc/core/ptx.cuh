@@ -37,7 +37,7 @@ __device__ __forceinline__ void wait_for_copies() {
 // 2(l % 4) and the next of each one's row l / 4, or of that column.
 template <bool Transposed>
 __device__ __forceinline__ void load_matrices(uint32_t (&m)[4], uint32_t row) {
-#define GAZEOPS_LOAD(form)                                                     \
+#define GAZEOPS_LOAD(form) \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row) : "memory")
   if constexpr (Transposed) {
@@ -51,10 +51,10 @@ __device__ __forceinline__ void load_matrices(uint32_t (&m)[4], uint32_t row) {
 // sums [16×8] += a [16×16] · b [16×8], on the tensor cores.
 template <typename T>
 __device__ __forceinline__ void multiply(float* sums, const uint32_t* a, const uint32_t* b) {
-#define GAZEOPS_MULTIPLY(type)                                                                   \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                     \
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                  \
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                       \
+#define GAZEOPS_MULTIPLY(type) \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 " \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (std::is_same_v<T, BFloat16>) {
     GAZEOPS_MULTIPLY("bf16");

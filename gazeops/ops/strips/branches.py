@@ -175,7 +175,7 @@ class _Layer(_WithNorms):
     toolkit = "both"
     live = True
     batched_inputs = 1
-    kept_outputs = (1, 2, 3, 4, 5, 6)
+    kept_outputs: ClassVar[tuple[int, ...]] = (1, 2, 3, 4, 5, 6)
     dropped_inputs = _running_inputs(before=1)
 
     def check(self, x: Tensor, *_: Any) -> None:
@@ -232,10 +232,10 @@ class _FrozenLayer(_Layer):
 
 def off_the_corner(x: Tensor, *rest: Any) -> tuple[Any, ...]:
     """Inputs that keep each channel on one side of the ReLU's corner, where either slope would be right."""
-    first, second, rest = _two_branches(rest)
+    first, second, later = _two_branches(rest)
     first, second = (b._replace(scale=b.scale / 32, shift=b.shift / 32) for b in (first, second))
     signs = torch.arange(len(first.shift), device=x.device) % 2 * 2 - 1
-    return x, *first._replace(shift=first.shift + signs), *second, *rest
+    return x, *first._replace(shift=first.shift + signs), *second, *later
 
 
 class _ReluLayer(_Layer):
@@ -268,8 +268,8 @@ class _ReluLayer(_Layer):
         return empty_map(x), *_kept(*pooled, weight), *pooled, *_empty_sums(x), empty_map(x)
 
     def launch(self, x: Tensor, *rest: Any) -> None:
-        first, second, rest = _two_branches(rest)
-        mix, bias, eps, out, statistics, convolved, rows, cols, *normed, logits = rest
+        first, second, later = _two_branches(rest)
+        mix, bias, eps, out, statistics, convolved, rows, cols, *normed, logits = later
         triton, branches = kernels.triton("strips"), (*self.updates(first), *self.updates(second))
         _pool(x, rows, cols)
         triton.strip_branches(rows, cols, *branches, None, None, eps, *normed, statistics, convolved)
