@@ -1,16 +1,18 @@
 PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test test-all
 
 demo: .venv/.installed
 	$(BIN)/gazeops demo
 
-# torch.compile's cache of backward graphs would not notice that an op's backward has changed.
 test: .venv/.installed .venv/.test-tools build/yunet.onnx
 	$(BIN)/ruff check --extend-exclude build .
 	$(BIN)/ruff format --check --exclude build .
-	OMP_WAIT_POLICY=PASSIVE TORCHINDUCTOR_AUTOGRAD_CACHE=0 $(BIN)/pytest -n auto --dist loadgroup
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n auto --dist loadgroup $(MORE_TESTS)
+
+test-all: MORE_TESTS := --thorough
+test-all: test
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import hashlib
 import importlib
 import importlib.util
 from pathlib import Path
@@ -16,6 +17,15 @@ _FOLDER = Path(__file__).parent
 
 def library_path(name: str) -> Path:
     return _FOLDER / f"_C_{name}.abi3.so"
+
+
+@functools.cache
+def fingerprint(*patterns: str) -> str:
+    """Of these files of the package. It tells builds of one version apart."""
+    found = hashlib.sha256()
+    for path in sorted(path for pattern in patterns for path in _FOLDER.glob(pattern)):
+        found.update(path.read_bytes())
+    return found.hexdigest()[:20]
 
 
 if importlib.util.find_spec("gazeops._C") is None:

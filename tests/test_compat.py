@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from gazeops import compat
+from gazeops import compat, extension
 
 X = torch.ones(2)
 
@@ -120,3 +120,14 @@ def test_importing_gazeops_probes_no_cpu():
     probes = "torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported"
     script = f"import torch; {probes} = None; import gazeops"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_compilers_cache_is_kept_apart_by_the_ops_source(tmp_path, monkeypatch):
+    assert extension.fingerprint("ops/**/*.py") in torch.compiler.config.cache_key_tag
+    monkeypatch.setattr(extension, "_FOLDER", tmp_path)
+    (op := tmp_path / "ops/one/op.py").parent.mkdir(parents=True)
+    found = set()
+    for source in ("one backward", "another backward"):
+        op.write_text(source)
+        found.add(extension.fingerprint.__wrapped__("ops/**/*.py"))
+    assert len(found) == 2

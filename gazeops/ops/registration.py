@@ -4,12 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.compiler.config
 
 from gazeops import compat, extension
 from gazeops.ops import kernels
 from gazeops.select import launches
 
 library = torch.library.Library("gazeops", "DEF")
+# torch.compile's cache on disk knows an op by its name alone, and would go on using another build's backward.
+torch.compiler.config.cache_key_tag += f" gazeops {extension.fingerprint('ops/**/*.py')}"
 
 
 class Kernel:

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import hashlib
 import importlib.metadata
 import json
 import platform
@@ -47,17 +46,9 @@ def _driver() -> str:
     return f"{number.value} {module.read_text().strip() if module.exists() else ''}".strip()
 
 
-@functools.cache
-def _kernels() -> str:
-    """Tells builds of one version apart."""
-    package, found = Path(extension.__file__).parent, hashlib.sha256()
-    for path in sorted([*package.glob("_C*.so"), *package.glob("ops/**/*.py")]):
-        found.update(path.read_bytes())
-    return found.hexdigest()[:20]
-
-
 def identity(device: torch.device) -> dict[str, str]:
-    found = {"hardware": hardware(device), **versions(), "kernels": _kernels()}
+    kernels = extension.fingerprint("_C*.so", "ops/**/*.py")
+    found = {"hardware": hardware(device), **versions(), "kernels": kernels}
     if device.type == "cuda":
         found["driver"] = _driver()
         found["multiprocessors"] = str(torch.cuda.get_device_properties(device).multi_processor_count)
