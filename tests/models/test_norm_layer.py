@@ -8,8 +8,10 @@ from gazeops.models.options import CTAOptions
 from gazeops.models.vit import Encoder, timm_deit
 from gazeops.ops.norm import ADDED_LAYER_NORM
 from gazeops.ops.norm import op as norm_op
+from tests.ops import conftest
 from tests.ops.harness import TARGETS, assert_accurate, assert_close, reference
 
+native, target = conftest.native, conftest.target
 GPUS = [target for target in TARGETS if target.name in ("cuda", "triton")]
 pytestmark = pytest.mark.parametrize("target", GPUS, indirect=True, ids=lambda target: target.name)
 

@@ -11,9 +11,11 @@ from gazeops.models.resnet import ResNet
 from gazeops.models.shortcuts import conv_of_resized
 from gazeops.ops.norm import NORM_ACT, POOLED_NORM_ACT, TRACKED_NORM_ACT, run_forked
 from gazeops.ops.norm import op as norm_op
+from tests.ops import conftest
 from tests.ops.harness import TARGETS, assert_accurate, assert_close, channels_last, reference, results
 from tests.ops.targets import ALL_DTYPES
 
+native, target = conftest.native, conftest.target
 GPUS = [target for target in TARGETS if target.name in ("cuda", "cuda_host")]
 pytestmark = pytest.mark.parametrize("target", GPUS, indirect=True, ids=lambda target: target.name)
 live_or_frozen = pytest.mark.parametrize("live", [True, False], ids=["live", "frozen"])
