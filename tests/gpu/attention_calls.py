@@ -74,6 +74,7 @@ CALLS = [
         for tf32 in (False, True)
         for width in (8, 40, 72)
     ),
+    _attention("float32-few-tokens", 7, 9, 16, 16, torch.float32),
     _biased("masked-window", 2, 49, 49, 32, 32, 49),
     _attention("masked-head", 69, 69, 64, 64)._replace(function=_below_the_diagonal),
     # Masks add the same few lines to the other settings, so these are variants: see calls.py.

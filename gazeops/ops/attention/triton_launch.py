@@ -114,15 +114,15 @@ def _empty_statistics(out: Tensor, lines: int, length: int, masked: bool) -> Ten
 
 
 def _prepare(
-    staged_grad: Tensor, grad: Tensor, out: Tensor, lse: Tensor, cross: bool, planar: int, masked: bool
+    staged_grad: Tensor, grad: Tensor, out: Tensor, lse: Tensor, cross: bool, rows: Settings
 ) -> tuple[Tensor, Tensor]:
     """The statistics of each query, laid out by row and by column."""
     samples, lines, length, v_width = out.shape
+    settings, planar, masked = preparation(rows), rows.planar, rows.masked
     by_row = _empty_statistics(out, lines, length, masked)
     by_column = _empty_statistics(out, length, lines, masked) if cross else by_row
     even = all(x.stride(1) == length * x.stride(2) for x in (grad, out))
     runs, run = (1, lines * length) if even else (lines, length)  # one run has fewer part-filled tiles
-    settings = preparation(dot_precision(out.dtype), planar, masked)
     launch(
         triton_statistics.prepare,
         samples * runs * ceil_div(run, settings.queries),
@@ -211,11 +211,11 @@ def attention_backward(
     else:
         grad, out = readable(grad, out)
         staged_grad = grad
-    statistics = _prepare(staged_grad, grad, out, lse, cross, planar, mask is not None)
+    passes = _passes(q, v, cross, planar, mask is not None, backward=True)
+    statistics = _prepare(staged_grad, grad, out, lse, cross, passes[-1].settings)
     del out  # if it is a copy, that of v can take its memory
     q, k, staged_v = readable(q, k, v)
     samples, width, v_width = q.shape[0], q.shape[3], staged_v.shape[3]
-    passes = _passes(q, staged_v, cross, planar, mask is not None, backward=True)
     staged_dq, staged_dk = staged_like(dq), staged_like(dk)
     # The columns' dv may replace the copy of v, if only the program that writes a tile ever reads it.
     staged_dv = staged_v if planar and passes[0].settings.one_reader else staged_like(dv)

@@ -30,6 +30,7 @@ class Settings(NamedTuple):
     precision: str = "ieee"
     planar: int = 0  # v and what has its size are NCHW, and one load takes this many positions
     masked: bool = False
+    chains: int = 1  # partial sums in an exact float32 product
 
     @property
     def one_reader(self) -> bool:
@@ -153,6 +154,12 @@ _MASKED: tuple[Row, ...] = (
 
 # Small tiles, because exact float32 products are unrolled multiply-adds.
 _FLOAT32 = (
+    # On so few tokens one rounding can decide a gradient's error. The small tiles pay for the chains.
+    Row(
+        16, 64, 16,
+        (Settings(16, 64, 16, 16, chains=4),),
+        (Settings(16, 64, 16, 16, registers=255, chains=4),),
+    ),
     Row(16, 64, ANY, (Settings(16, 64, 32, 32),), (Settings(16, 64, 16, 32, registers=255),)),
     Row(
         64, ANY, ANY,
@@ -218,9 +225,9 @@ def for_mask_gradient(backward: Settings) -> Settings:
 
 
 @functools.cache
-def preparation(precision: str, planar: int, masked: bool) -> Settings:
+def preparation(rows: Settings) -> Settings:
+    """For the pass ahead of a backward with these settings."""
     # With 64 queries Hopper's products take over, and Triton 3.8 refills their buffer while they still read.
     # Left to itself, ptxas spills a few registers to stay under a round number.
-    return Settings(
-        0, 64, 32, 0, registers=128 if planar else None, precision=precision, planar=planar, masked=masked
-    )
+    shared = {name: getattr(rows, name) for name in ("precision", "planar", "masked", "chains")}
+    return Settings(0, 64, 32, 0, registers=128 if rows.planar else None, **shared)
