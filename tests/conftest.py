@@ -8,6 +8,19 @@ import gazeops
 from tests import detector_file
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the tests marked `thorough`")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "thorough: slow, and so left to `make test-all`")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("thorough") and not item.config.getoption("thorough"):
+        pytest.skip("needs --thorough")
+
+
 def pytest_collection_modifyitems(items):
     """These take minutes each. Started last, they would leave the other workers idle."""
     items.sort(key=lambda item: item.path.name not in ("test_other_cpus.py", "test_other_tritons.py"))
@@ -28,6 +41,11 @@ def fetched_detector():
         if detector_file.FILE.exists():
             patch.setenv("GAZEOPS_DETECTOR", str(detector_file.FILE))
         yield
+
+
+@pytest.fixture(scope="session")
+def thorough(request):
+    return request.config.getoption("thorough")
 
 
 @pytest.fixture(scope="session")

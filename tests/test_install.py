@@ -24,6 +24,7 @@ SMALLEST = LEAN | {"GAZEOPS_CUDA": "0", "GAZEOPS_AVX": "0"}
 
 UNDER_THE_OLDEST = ["tests/ops", "tests/select/test_trial.py", "tests/test_compat.py"]
 UNDER_THE_OLDEST += ["tests/accelerate/test_compiled.py"]
+QUICKER = ["tests/ops/test_kernels.py", "tests/test_compat.py"]
 
 USE_THE_KERNELS = """
 import sys, torch, gazeops
@@ -167,7 +168,7 @@ def test_install_from_a_git_url_without_nvcc(checkout, tmp_path):
 
 
 @pytest.mark.parametrize("version", other_versions.TORCHES)
-def test_beside_another_torch_alone_with_no_rebuild(version, wheel, tmp_path):
+def test_beside_another_torch_alone_with_no_rebuild(version, wheel, thorough, tmp_path):
     torch = other_versions.torch(version)
     try:
         environment = Environment(tmp_path / "venv", borrowed=torch)
@@ -178,8 +179,7 @@ def test_beside_another_torch_alone_with_no_rebuild(version, wheel, tmp_path):
             # The tests are copied, because the checkout would hide the installed package.
             shutil.copytree(ROOT / "tests", environment.folder / "tests")
             left_out = "not (triton or cuda or seeds or 65536 or process)"
-            environment.run(
-                "-m", "pytest", "-q", "--import-mode=importlib", *UNDER_THE_OLDEST, "-k", left_out
-            )
+            tests = UNDER_THE_OLDEST if thorough else QUICKER
+            environment.run("-m", "pytest", "-q", "--import-mode=importlib", *tests, "-k", left_out)
     finally:
         shutil.rmtree(torch)  # gigabytes

@@ -15,6 +15,7 @@ CAPABILITIES = {"avx512": "avx512", "avx2": "avx2", "baseline": "default"}
 NARROWER = list(CAPABILITIES)[list(CAPABILITIES).index(extension.instruction_set) + 1 :]
 
 TESTS = ["ops", "nn", "accelerate/test_swaps.py", "models/test_fast_path.py", "test_attention_layers.py"]
+QUICKER = [f"ops/test_{name}.py" for name in ("kernels", "convolution", "norm", "strip_gates")]
 # These run a GPU's kernels, or are slow and about the Python around the kernels.
 LEFT_OUT = ["triton", "cuda", "gpu", "test_error_rule", "opcheck", "export", "trace", "65536"]
 LEFT_OUT += ["test_reference_equals", "test_float64_takes", "test_the_error_names"]  # these run no kernel
@@ -60,6 +61,9 @@ CPUS = [
 
 
 @pytest.mark.parametrize(("name", "threads"), CPUS)
-def test_another_cpu(name, threads):
+def test_another_cpu(name, threads, thorough):
     # So many threads are slow on a small machine, and more seeds would reach no other code.
-    run(name, threads, ["ops"], ["test_seeds"]) if threads > 3 else run(name, threads, TESTS)
+    if threads > 3 or not thorough:
+        run(name, threads, ["ops"] if thorough else QUICKER, ["test_seeds"])
+    else:
+        run(name, threads, TESTS)

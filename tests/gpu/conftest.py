@@ -3,6 +3,10 @@ import torch
 
 from tests.ops.conftest import native  # noqa: F401
 
+HOPPER = 90
+# Compiling every call takes two to four minutes for each GPU, so only `make test-all` does it for all five.
+ON_EVERY_GPU = ("vit", "narrow-nhwc")
+
 
 @pytest.fixture
 def unfilled_tensors(monkeypatch):
@@ -15,7 +19,10 @@ def pytest_collection_modifyitems(items):
     """Tests of one architecture run in one process, which then compiles each binary once."""
     for item in items:
         if hasattr(item, "callspec") and "architecture" in item.callspec.params:
-            item.add_marker(pytest.mark.xdist_group(f"sm_{item.callspec.params['architecture']}"))
+            given = item.callspec.params
+            item.add_marker(pytest.mark.xdist_group(f"sm_{given['architecture']}"))
+            if given["architecture"] != HOPPER and given.get("name") not in ON_EVERY_GPU:
+                item.add_marker(pytest.mark.thorough)
 
 
 def pytest_make_parametrize_id(val, argname):

@@ -68,6 +68,7 @@ def test_the_calls_reach_every_kernel(architecture):
     assert reached == entry_kernels()
 
 
+@pytest.mark.thorough
 @each_gpu
 def test_no_spills_at_the_benchmark_shapes(architecture):
     binaries = attention_binaries(architecture)

@@ -22,6 +22,7 @@ def test_every_candidate_is_clean(architecture, name):
     assert_clean(binaries_of(CALLS[name], architecture))
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("unfilled_tensors")
 def test_attention_is_clean_at_the_benchmark_shapes(architecture):
     assert_clean(attention_binaries(architecture))

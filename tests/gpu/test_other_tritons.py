@@ -17,7 +17,7 @@ pytest.importorskip("triton")
 
 @pytest.mark.install
 @pytest.mark.parametrize("version", other_versions.TRITONS)
-def test_hopper_code_is_clean_and_right(version):
+def test_hopper_code_is_clean_and_right(version, thorough):
     if version == importlib.metadata.version("triton"):
         pytest.skip("the other tests run under this Triton")
     options = {
@@ -30,7 +30,13 @@ def test_hopper_code_is_clean_and_right(version):
     )
     assert imported.strip() == version
     wanted = "sm_90 and not combination and not variant"
-    tests = ["tests/gpu/test_lint.py", "tests/gpu/test_simulated.py", "-k", wanted]
+    tests = [
+        "tests/gpu/test_lint.py",
+        "tests/gpu/test_simulated.py",
+        "-k",
+        wanted,
+        *["--thorough"] * thorough,
+    ]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *tests]
     run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
     assert run.returncode == 0, run.stdout

@@ -16,7 +16,10 @@ from gazeops.benchmarks.absent_gpu import each_candidate
 criss_cross = functools.partial(gazeops.criss_cross_attention, scale=0.2)
 
 
-@pytest.fixture(params=["hopper", "ampere"] + ["cuda"] * torch.cuda.is_available())
+@pytest.fixture(
+    params=["hopper", pytest.param("ampere", marks=pytest.mark.thorough)]
+    + ["cuda"] * torch.cuda.is_available()
+)
 def randn(request, monkeypatch):
     """Makes bfloat16 inputs for the interpreter with each kind of GPU's settings, and for a real GPU."""
     generator = torch.Generator().manual_seed(0)

@@ -54,6 +54,7 @@ def ran_our_ops(walk):
         for name in contender_names(job, GPU, quick=True)
     ],
 )
+@pytest.mark.thorough
 def test_model_benchmarks(walk, job, name):
     assert_fit_for_a_graph(walk, Problem(job, GPU).contender(name).call)
     assert ran_our_ops(walk) == name.startswith(OURS)

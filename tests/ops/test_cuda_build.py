@@ -11,6 +11,7 @@ from tests.cuda_host.process import KERNEL_SOURCES, SOURCE_FLAGS
 GPUS = {"sm_80", "sm_86", "sm_90", "sm_100", "sm_120"}
 
 
+@pytest.mark.thorough  # the install tests compile the same sources for Hopper
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize("source", KERNEL_SOURCES, ids=lambda path: path.parent.name)
 def test_compiles_without_spills(source, tmp_path):
