@@ -192,9 +192,10 @@ def test_a_cache_that_cannot_be_written_costs_one_trial_a_process(tuned):
     assert len(launched) == 1
 
 
-@pytest.mark.parametrize("part", ["hardware", "versions", "_kernels"])
+@pytest.mark.parametrize("part", ["hardware", "versions", "fingerprint"])
 def test_verdicts_are_kept_apart_by_machine_and_versions(tuned, monkeypatch, part):
-    monkeypatch.setattr(machine, part, lambda *_: {"torch": "9"} if part == "versions" else "another")
+    owner = extension if part == "fingerprint" else machine
+    monkeypatch.setattr(owner, part, lambda *_: {"torch": "9"} if part == "versions" else "another")
     assert machine.Machine(CPU).folder != tuned.folder
 
 
