@@ -12,10 +12,6 @@ def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the tests marked `thorough`")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "thorough: slow, and so left to `make test-all`")
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("thorough") and not item.config.getoption("thorough"):
         pytest.skip("needs --thorough")

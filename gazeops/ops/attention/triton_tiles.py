@@ -104,9 +104,8 @@ def product(a, b, acc, S: tl.constexpr):
         total = tl.full((a.shape[0], b.shape[1]), 0, tl.float32)
         for i in range(S.chains):
             terms = tl.where(chain[None, :] == i, a, 0.0), tl.where(chain[:, None] == i, b, 0.0)
-            total = tl.fma(
-                dot(*terms, None, "ieee"), 1.0, total
-            )  # Triton would fold a plain + into the chain
+            # Triton would fold a plain + into the chain.
+            total = tl.fma(dot(*terms, None, "ieee"), 1.0, total)
         return total if acc is None else acc + total
     else:
         return dot(a, b, acc, tl.constexpr(S.precision))
